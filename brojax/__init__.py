@@ -1,0 +1,5 @@
+"""Train pretrained and custom models in JAX, on fused kernels that have a backward pass."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

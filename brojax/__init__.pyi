@@ -1,0 +1,14 @@
+from . import models as models
+from . import nn as nn
+from . import ops as ops
+from . import optim as optim
+from .checkpoint import from_config as from_config
+from .checkpoint import load as load
+from .checkpoint import load_weights as load_weights
+from .checkpoint import save as save
+from .checkpoint import save_weights as save_weights
+from .data import load_processor as load_processor
+from .generation import generate as generate
+from .segmentation import SamPredictor as SamPredictor
+from .training import add_lora as add_lora
+from .training import train as train

@@ -1,0 +1,27 @@
+"""How a layer's weights lie in a Hugging Face checkpoint.
+
+A layer's `_on_disk` maps each attribute that is not stored as it is held, under its own name, to
+the layouts in which it may be found. The first one is written for a model that was not loaded.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Piece(NamedTuple):
+    """One tensor on disk, equal to `weight[index].transpose(axes).reshape(shape)`."""
+
+    name: str  # Relative to the layer.
+    axes: tuple[int, ...] | None = None
+    index: tuple[Any, ...] = ()
+    shape: tuple[int, ...] | None = None
+
+
+Layout = tuple[Piece, ...]
+OnDisk = dict[str, tuple[Layout, ...]]
+
+
+def stored_as(
+    name: str, *, axes: tuple[int, ...] | None = None, shape: tuple[int, ...] | None = None
+) -> tuple[Layout, ...]:
+    """The usual case: one layout, of one tensor."""
+    return ((Piece(name, axes, shape=shape),),)

@@ -1,0 +1,57 @@
+"""Turns a forward and its backward into a differentiable op."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from brojax.ops._mesh import on_auto_axes, vary_like
+
+
+def define_op(
+    forward: Callable[..., tuple[Any, Any]],
+    backward: Callable[..., tuple[Any, ...]],
+    *,
+    sharded_like: int = 0,
+) -> Callable[..., Any]:
+    """Return `op(*operands, **options)`, a `jax.custom_vjp` that works on any mesh.
+
+    Operands are arrays, pytrees of arrays or None. Options are static.
+
+    Args:
+        forward: `forward(*operands, **options)` returns `(result, saved)`.
+        backward: `backward(saved, g, **options)` returns one gradient for each operand, or None
+            for a constant. Each is cast to its operand's dtype, and dropped if that is None.
+        sharded_like: the operand whose leading axes the result shares.
+    """
+
+    def op(*operands: Any, **options: Any) -> Any:
+        operands = jax.tree.map(jnp.asarray, operands)
+        dtypes = jax.tree.map(lambda x: x.dtype, operands)
+
+        def with_saved(*operands: Any) -> tuple[Any, Any]:
+            return forward(*operands, **options)
+
+        def gradients(saved: Any, g: Any) -> tuple[Any, ...]:
+            grads = backward(saved, g, **options)
+            return tuple(map(_cast, grads, dtypes))
+
+        function = jax.custom_vjp(lambda *operands: with_saved(*operands)[0])
+        function.defvjp(with_saved, gradients)
+        return on_auto_axes(function, *vary_like(operands, operands), like=operands[sharded_like])
+
+    return op
+
+
+def sum_to_shape(g: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Sum in float32 over the axes that broadcasting added to an operand of this shape."""
+    extra = g.ndim - len(shape)
+    axes = (*range(extra), *(extra + i for i, size in enumerate(shape) if size == 1))
+    return g.sum(axes, dtype=jnp.float32).reshape(shape)
+
+
+def _cast(grad: Any, dtype: Any) -> Any:
+    if grad is None or dtype is None:
+        return None
+    return jax.tree.map(lambda x, dtype: x.astype(dtype), grad, dtype)

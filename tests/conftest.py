@@ -1,0 +1,29 @@
+import os
+
+import jax
+import pytest
+from hypothesis import settings
+
+from brojax import _compat
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+# The tests are small, so compiling them costs far more than running them.
+jax.config.update("jax_disable_most_optimizations", True)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=8, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    needs_pallas = item.get_closest_marker("kernel") or item.get_closest_marker("compile")
+    if needs_pallas and not _compat.HAS_PALLAS:
+        pytest.skip(f"the kernels need JAX {_compat.PALLAS_JAX_VERSION}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI skips nothing: {report.longrepr[-1]}"
+    return report
