@@ -1,0 +1,1 @@
+"""brojax measured beside its peers. See README.md in this folder."""
