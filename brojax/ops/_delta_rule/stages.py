@@ -1,0 +1,159 @@
+"""The algebra of one chunk of tokens, forward and backward, in float32.
+
+With S the state that enters the chunk, and the gates of `Chunk` scaling rows:
+
+    R = V - from_start * K S                    what S fails to recall
+    A = beta * between * K Kᵀ                   below the diagonal; each write's effect on the next
+    U = (I + A)⁻¹ (beta * R)                    what each token writes
+    O = from_start * Q S + (between * Q Kᵀ) U
+    S' = across * S + Kᵀ (to_end * U)
+
+Every array has the batch and the value heads as its leading axes.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+CHUNK = 64
+# exp of this is exactly zero in float32, so stronger decays need not be told apart.
+FORGET = -128.0
+
+Keys = Float[Array, "B H C dk"]
+Values = Float[Array, "B H C dv"]
+Pairs = Float[Array, "B H C C"]
+Gate = Float[Array, "B H C 1"]
+State = Float[Array, "B H dk dv"]
+
+_BELOW = np.tri(CHUNK, k=-1, dtype=bool)
+_UP_TO = np.tri(CHUNK, dtype=bool)
+
+
+class Chunk(NamedTuple):
+    """A chunk's operands, with the share of the state that survives each span of its tokens."""
+
+    q: Keys
+    k: Keys
+    v: Values
+    beta: Gate
+    from_start: Gate
+    to_end: Gate
+    between: Pairs
+    """From token j to token i at [i, j], and zero above the diagonal."""
+
+    @property
+    def across(self) -> Float[Array, "B H 1 1"]:
+        return self.from_start[..., -1:, :]
+
+
+def running_sums(log_decay: Float[Array, "*batch C"]) -> Float[Array, "2 *batch C"]:
+    """Cumulative log decay as a coarse and a fine part, whose differences lose no precision.
+
+    A plain sum would round away the weak decays that follow a strong one. The coarse part adds
+    multiples of 1/256 and so is exact; the fine part stays small.
+    """
+    log_decay = jnp.maximum(log_decay, FORGET)
+    coarse = jnp.round(log_decay * 256) / 256
+    return jnp.cumsum(jnp.stack([coarse, log_decay - coarse]), -1)
+
+
+def decays(sums: Float[Array, "2 B H C"]) -> tuple[Gate, Gate, Pairs]:
+    """A `Chunk`'s `from_start`, `to_end` and `between`."""
+    coarse, fine = sums[0][..., None], sums[1][..., None]
+    spans = (coarse - coarse.mT) + (fine - fine.mT)
+    between = jnp.exp(jnp.where(_UP_TO, spans, -jnp.inf))
+    return jnp.exp(coarse + fine), between[..., -1, :, None], between
+
+
+def invert(chunk: Chunk) -> Pairs:
+    """(I + A)⁻¹ by block forward substitution, which is stable where a power series is not."""
+    a = chunk.beta * chunk.between * _times_transposed(chunk.k, chunk.k)
+    index = np.arange(CHUNK)
+    # The level at which two tokens first share a diagonal block, of size 2 << level.
+    levels = np.where(_BELOW, np.frexp(index[:, None] ^ index)[1] - 1, -1).astype(np.int32)
+
+    def double_blocks(level: Array, inverse: Pairs) -> Pairs:
+        return inverse - inverse @ jnp.where(level == levels, a, 0) @ inverse
+
+    pairs = np.eye(CHUNK, dtype=np.float32) - jnp.where(levels == 0, a, 0)
+    return lax.fori_loop(1, CHUNK.bit_length() - 1, double_blocks, pairs)
+
+
+def advance(chunk: Chunk, inverse: Pairs, state: State) -> tuple[State, Values, Values]:
+    """The serial step: the next state, R and U."""
+    missed = chunk.v - chunk.from_start * (chunk.k @ state)
+    written = inverse @ (chunk.beta * missed)
+    state = chunk.across * state + _transposed_times(chunk.k, chunk.to_end * written)
+    return state, missed, written
+
+
+def scores(chunk: Chunk) -> Pairs:
+    return chunk.between * _times_transposed(chunk.q, chunk.k)
+
+
+def read(chunk: Chunk, state: State, written: Values) -> Values:
+    return chunk.from_start * (chunk.q @ state) + scores(chunk) @ written
+
+
+def retreat(chunk: Chunk, inverse: Pairs, dout: Values, dnext: State) -> tuple[State, Values]:
+    """The serial step of the backward: the gradients of the entering state and of beta * R."""
+    dwritten = _transposed_times(scores(chunk), dout) + chunk.to_end * (chunk.k @ dnext)
+    dtarget = _transposed_times(inverse, dwritten)
+    dstate = (
+        chunk.across * dnext
+        + _transposed_times(chunk.q, chunk.from_start * dout)
+        - _transposed_times(chunk.k, chunk.from_start * chunk.beta * dtarget)
+    )
+    return dstate, dtarget
+
+
+def chunk_gradients(
+    chunk: Chunk,
+    state: State,
+    missed: Values,
+    written: Values,
+    dout: Values,
+    dnext: State,
+    dtarget: Values,
+) -> tuple[Keys, Keys, Values, Gate, Gate]:
+    """The gradients of q, k, v, log_decay and beta, given both passes' results for this chunk."""
+    q, k, _, beta, from_start, to_end, between = chunk
+    dv = beta * dtarget
+
+    # Through the two states.
+    dq_read = from_start * _times_transposed(dout, state)
+    dk_recall = -from_start * _times_transposed(dv, state)
+    dk_write = to_end * _times_transposed(written, dnext)
+
+    # Through Q Kᵀ and K Kᵀ. The gradient of A is -dtarget Uᵀ, which needs no further inverse.
+    dqk = between * _times_transposed(dout, written)
+    da = jnp.where(_BELOW, -between * _times_transposed(dtarget, written), 0)
+    dkk = beta * da
+    qk, kk = _times_transposed(q, k), _times_transposed(k, k)
+    dq = dq_read + dqk @ k
+    dk = dk_recall + dk_write + _transposed_times(dqk, q) + (dkk + dkk.mT) @ k
+    dbeta = _row_sums(dtarget * missed) + _row_sums(da * kk)
+
+    # A token's decay is part of every span that starts before it and ends at or after it. Adding
+    # up just those, and cancelling nothing, leaves exact zeros where the state was forgotten.
+    from_entry = _row_sums(q * dq_read + k * dk_recall)
+    from_earlier = (dqk * qk + dkk * kk) @ _BELOW.T.astype(np.float32)
+    to_exit = _row_sums(k * dk_write)
+    spans = jnp.where(_UP_TO, from_entry + from_earlier, to_exit).sum(-2)[..., None]
+    dlog_decay = spans + chunk.across * (state * dnext).sum((-2, -1), keepdims=True)
+    return dq, dk, dv, dlog_decay, dbeta
+
+
+def _times_transposed(a: Array, b: Array) -> Array:
+    return lax.dot_general(a, b, (((3,), (3,)), ((0, 1), (0, 1))))
+
+
+def _transposed_times(a: Array, b: Array) -> Array:
+    return lax.dot_general(a, b, (((2,), (2,)), ((0, 1), (0, 1))))
+
+
+def _row_sums(x: Array) -> Gate:
+    return x.sum(-1, keepdims=True)
