@@ -1,0 +1,52 @@
+"""Launches a kernel, on the card or in the interpreter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from brojax.pallas._interpreter import interpreting
+
+# A mesh axis of the same name would silently take the place of a grid axis.
+_PREFIX = "brojax_grid_"
+
+
+def index_along(name: str) -> jax.Array:
+    """Inside a kernel, the index along a grid axis, or along `"warpgroup"` if there are several."""
+    return jax.lax.axis_index(_PREFIX + name)
+
+
+def launch(
+    body: Callable[[Any, Any, Any], None],
+    inputs: Any,
+    outputs: Any,
+    scratch: Any,
+    *,
+    name: str,
+    grid: dict[str, int],
+    warpgroups: int = 1,
+) -> Any:
+    """Run `body(inputs, outputs, scratch)` on refs, once for each block of the grid.
+
+    All three are pytrees that may hold None: of arrays, of `jax.ShapeDtypeStruct`, and of shared
+    memory and barriers. The grid's last axis changes fastest, and only it may exceed 65535.
+    """
+    arrays = jax.tree.leaves(inputs)
+    trees = jax.tree.structure((inputs, outputs, scratch))
+    results = plgpu.kernel(
+        lambda *refs: body(*trees.unflatten(refs)),
+        out_type=jax.tree.leaves(outputs),
+        scratch_types=jax.tree.leaves(scratch),
+        grid=tuple(grid.values()),
+        grid_names=tuple(_PREFIX + axis for axis in grid),
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name=_PREFIX + "warpgroup" if warpgroups > 1 else None,
+        kernel_name=name,
+        # Under Warpgroup semantics, layout inference can take minutes.
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpreting.value else None,
+    )(*arrays)
+    return jax.tree.structure(outputs).unflatten(results)

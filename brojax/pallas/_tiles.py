@@ -1,0 +1,94 @@
+"""Tiles in shared memory and in registers, and the one matmul that every kernel uses.
+
+A register tile is [64·m, 8·n], in the layout of a wgmma's result. A vector has one entry for each
+row of a tile or one for each column, and cannot change from one kind to the other.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from brojax.pallas._interpreter import interpreting
+
+Ref = Any
+
+TILE = plgpu.Layout.WGMMA
+PER_ROW = TILE.reduce(1)
+PER_COLUMN = TILE.reduce(0)
+
+
+def tiled(*shape: int, dtype: DTypeLike, swizzle: int | None = None) -> Any:
+    """Shared memory whose last two axes a wgmma can read. Two operands need the same swizzle."""
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = swizzle or next(n for n in (128, 64, 32) if shape[-1] * itemsize % n == 0)
+    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def matmul(
+    a: jax.Array | Ref,
+    b: Ref,
+    *,
+    add_to: jax.Array | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    only_copied: bool = False,
+) -> jax.Array:
+    """`add_to + a @ b` in float32. No wgmma is in flight on return.
+
+    `b` is in shared memory, and so is `a` if it is transposed. A wgmma sees stores from registers
+    only after a fence, which `only_copied` leaves out: pass it if TMA alone wrote the operands.
+    """
+    if add_to is None:
+        add_to = full((a.shape[transpose_a], b.shape[not transpose_b]), 0.0)
+    if interpreting.value:  # Plain reads, because the race detector cannot see a wgmma's.
+        a, b = a[...], b[...]
+        contracted = ((int(not transpose_a),), (int(transpose_b),))
+        product = lax.dot_general(a, b, (contracted, ((), ())), preferred_element_type=jnp.float32)
+        plgpu.commit_smem()  # Orders the reads before later copies, as a wgmma's wait does.
+        return add_to + product
+    if not only_copied:
+        plgpu.commit_smem()
+    a = a.transpose((1, 0)) if transpose_a else a
+    b = b.transpose((1, 0)) if transpose_b else b
+    return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.ACC.init(add_to))
+
+
+def full(
+    shape: tuple[int, ...], value: Any, dtype: DTypeLike = jnp.float32, *, layout: Any = TILE
+) -> jax.Array:
+    """A constant with a layout, which a loop's initial carry must have."""
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
+
+
+def iota(shape: tuple[int, int], axis: int) -> jax.Array:
+    """Each entry's row (axis 0) or column (axis 1)."""
+    return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), TILE)
+
+
+def per_row(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The tile `vector[:, None]`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [0]), TILE)
+
+
+def per_column(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The tile `vector[None, :]`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [1]), TILE)
+
+
+def load(ref: Ref, layout: Any = TILE) -> jax.Array:
+    """Read untiled shared or global memory as a `TILE`, or a `PER_ROW` or `PER_COLUMN` vector."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(value: jax.Array, staging: Ref, destination: Ref) -> None:
+    """Write registers to global memory through `staging`, which is free again on return."""
+    staging[...] = value.astype(staging.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staging, destination)
+    plgpu.wait_smem_to_gmem(0)

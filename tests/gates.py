@@ -1,0 +1,158 @@
+"""The gates that every kernel passes without a GPU: interpret, race-check, lower and compile."""
+
+import contextlib
+import dataclasses
+import io
+import logging
+import os
+import re
+import tempfile
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from brojax import _compat
+from brojax.pallas._interpreter import interpreting
+
+H100 = """
+platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
+gpu_device_info {
+  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.9
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  l2_cache_size: 50000000
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  device_memory_size: 80000000000  memory_bandwidth: 3000000000000
+}"""
+
+
+class RaceError(AssertionError):
+    """The race detector found two unordered accesses."""
+
+
+@contextlib.contextmanager
+def interpreter():
+    """Interpret the kernels that run in this block, and raise `RaceError` if any has a race."""
+    _compat.allow_interpreter_in_checkpoint()
+    # JAX 0.11 only reports a race, and its flag tells of the last kernel alone.
+    report = io.StringIO()
+    handler = logging.StreamHandler(report)
+    logging.root.addHandler(handler)
+    try:
+        with (
+            interpreting(True),
+            _compat.interpreter_taking_turns(),
+            contextlib.redirect_stdout(report),
+        ):
+            yield
+            jax.effects_barrier()
+    except Exception as error:
+        _compat.reset_interpreter()
+        if "RACE DETECTED" not in str(error):
+            raise
+        report.write(str(error))
+    finally:
+        logging.root.removeHandler(handler)
+    if race := re.search("RACE DETECTED.{,2000}", report.getvalue(), re.DOTALL):
+        raise RaceError(race[0])
+
+
+def interpret(function, *operands):
+    """Gates 1 and 2: the result of `function` under jit, with its kernels checked for races."""
+    with interpreter():
+        return jax.block_until_ready(jax.jit(function)(*operands))
+
+
+def lower(function, *operands):
+    """Gate 3: lower for CUDA, and return the names of the kernels that the program holds."""
+    with _compat.lowered_kernels() as kernels:
+        _jit_afresh(function).trace(*operands).lower(lowering_platforms=("cuda",))
+    return [name for name, _ in kernels]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """What the compiler made of one kernel."""
+
+    name: str
+    registers: int  # For each thread at launch, before warpgroups trade them.
+    spilled_bytes: int
+    shared_bytes: int
+    wgmmas: int
+    serialised: list[str]  # ptxas's warnings that it made wgmmas wait for each other.
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    kernels: list[Kernel]
+    hlo: str
+
+    @property
+    def collectives(self):
+        pattern = r" (all-gather|all-to-all|all-reduce|reduce-scatter|collective-permute)[-\w]*\("
+        return set(re.findall(pattern, self.hlo))
+
+
+def h100_mesh(devices=1, axis_type=jax.sharding.AxisType.Auto, name="data"):
+    """A mesh of cards that can be compiled for but run nothing."""
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=H100, topology=f"1x1x{devices}"
+    )
+    return jax.sharding.Mesh(np.array(topology.devices), (name,), axis_types=(axis_type,))
+
+
+def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):
+    """Gate 4: compile for sm_90a. `spec` is a pytree prefix that splits `operands` over `mesh`.
+
+    Reports are found by name, so the program's kernels must have different names.
+    """
+    mesh = mesh or h100_mesh()
+    operands = jax.tree.map(
+        lambda x, spec: jax.ShapeDtypeStruct(
+            x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec)
+        ),
+        operands,
+        jax.tree.broadcast(spec, operands),
+    )
+    # Mosaic takes its architecture from the default device.
+    with jax.default_device(mesh.devices.flat[0]):
+        with _compat.lowered_kernels() as lowered:
+            program = _jit_afresh(function).lower(*operands)
+        with _compiler_output() as output:
+            hlo = program.compile().as_text()
+    return Compiled([_read_report(output[0], *kernel) for kernel in lowered], hlo)
+
+
+def _jit_afresh(function):
+    return jax.jit(lambda *operands: function(*operands))
+
+
+def _read_report(output, name, shared_bytes):
+    entry = f"{name}_mosaic_gpu_kernel"
+    ptx = re.search(rf"\.entry {entry}\(.*?^\$L__func_end", output, re.DOTALL | re.MULTILINE)
+    usage = re.search(rf"for {entry}\s.*?(\d+) bytes spill stores.*?Used (\d+)", output, re.DOTALL)
+    assert ptx, f"the compiler printed nothing for {name}"
+    warnings = re.findall(rf"Potential Performance Loss.*'{entry}'.*", output)
+    wgmmas = ptx[0].count("wgmma.mma_async")
+    return Kernel(name, int(usage[2]), int(usage[1]), shared_bytes, wgmmas, warnings)
+
+
+@contextlib.contextmanager
+def _compiler_output():
+    """Yield a list that ends up holding the PTX and the ptxas logs, which C++ code prints."""
+    output = []
+    dumps = mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1")
+    with tempfile.TemporaryFile("w+") as file, dumps, _compat.without_compilation_cache():
+        stdout = os.dup(1)
+        os.dup2(file.fileno(), 1)
+        try:
+            yield output
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        file.seek(0)
+        output.append(file.read())

@@ -1,0 +1,82 @@
+"""The gates and the kernels' shared pieces, on a small batched matmul."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.sharding import AxisType
+
+from brojax.pallas import _tiles
+from brojax.pallas._launch import index_along, launch
+from brojax.pallas._sharding import per_shard
+from tests import gates
+from tests.support import assert_close, normal
+
+
+def gram(x, *, wait_too_late=False, spare_tiles=1):
+    """`xᵀx` plus each entry's row, for x [B, 64, 64]."""
+
+    def body(x_ref, out_ref, scratch):
+        tile, staging, ready = scratch
+        b = index_along("batch")
+        plgpu.copy_gmem_to_smem(x_ref.at[b], tile, ready)
+        if not wait_too_late:
+            plgpu.barrier_wait(ready)
+        rows = _tiles.iota((64, 64), 0).astype(jnp.float32)
+        product = _tiles.matmul(tile, tile, add_to=rows, transpose_a=True)
+        if wait_too_late:
+            plgpu.barrier_wait(ready)
+        _tiles.store(product, staging.at[0], out_ref.at[b])
+
+    def kernel(x):
+        scratch = (
+            _tiles.tiled(64, 64, dtype=x.dtype),
+            _tiles.tiled(spare_tiles, 64, 64, dtype=jnp.float32),
+            plgpu.Barrier(),
+        )
+        out = jax.ShapeDtypeStruct(x.shape, jnp.float32)
+        return launch(body, x, out, scratch, name="gram", grid={"batch": len(x)})
+
+    return per_shard(kernel, x, axes=("b",), result_axes="b")
+
+
+X = normal(0, 2, 64, 64, dtype=jnp.bfloat16)
+EXPECTED = np.asarray(X, np.float64).mT @ np.asarray(X, np.float64) + np.arange(64)[:, None]
+
+
+@pytest.mark.kernel
+def test_a_planted_race_is_caught_even_if_a_clean_kernel_follows():
+    with pytest.raises(gates.RaceError):
+        gates.interpret(lambda x: (gram(x, wait_too_late=True), gram(x)), X)
+    assert_close(gates.interpret(gram, X), EXPECTED)
+
+
+@pytest.mark.kernel
+def test_lowering_names_the_kernels_and_refuses_too_much_shared_memory():
+    assert gates.lower(gram, X) == ["gram"]
+    with pytest.raises(ValueError, match="shared memory"):
+        gates.lower(functools.partial(gram, spare_tiles=15), X)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+def test_a_kernel_runs_on_each_devices_share(mode):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto if mode == "auto" else AxisType.Explicit,))
+    function = gram
+    if mode == "shard_map":
+        function = jax.shard_map(gram, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    out = gates.interpret(function, jax.device_put(X, jax.NamedSharding(mesh, jax.P("data"))))
+    assert out.addressable_shards[0].data.shape == (1, 64, 64)
+    assert_close(out, EXPECTED)
+
+
+@pytest.mark.compile
+def test_compiling_reports_what_a_kernel_uses():
+    (kernel,) = gates.compile_for_h100(gram, X).kernels
+    assert (kernel.name, kernel.wgmmas, kernel.spilled_bytes) == ("gram", 4, 0)
+    assert kernel.registers > 32
+    assert 0 < kernel.shared_bytes - 64 * 64 * (2 + 4) < 2048
+    assert not kernel.serialised
