@@ -1,0 +1,121 @@
+"""Writing to a key-value cache of fixed size, and attending to its filled part."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
+
+from brojax._attention_spec import Scoring
+from brojax.ops._attention import _visibility
+from brojax.ops._attention._core import Scale, attend, check_heads, fold_scale, traced_once
+from brojax.ops._checks import Checks
+from brojax.ops._implementation import Implementation
+
+Lengths = Int[Array, " B"] | Int[Array, ""] | int
+
+
+def decode_attention(
+    q: Float[Array, "B T H D"],
+    k_cache: Float[Array, "B S Hkv D"],
+    v_cache: Float[Array, "B S Hkv D"],
+    lengths: Lengths,
+    *,
+    scale: Scale = None,
+    key_mask: Shaped[Array, "B S"] | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "B T H D"]:
+    """Causal `attention` of the T newest tokens, at a cost that follows the cache's filled part.
+
+        k_cache, v_cache = kv_cache_append(k_cache, v_cache, k, v, lengths)
+        out = decode_attention(q, k_cache, v_cache, lengths + T)
+
+    Args:
+        lengths: how many slots are filled, the T new ones included. The rest may hold any finite
+            values.
+        key_mask: hides further slots, such as left padding. It does not move the queries.
+    """
+    check = Checks("decode_attention")
+    check.floats("q", q, "B T H D")
+    _check_caches(check, k_cache, v_cache)
+    check.same_dtype(q=q, k_cache=k_cache, v_cache=v_cache)
+    check_heads(check, "k_cache")
+    _check_lengths(check, lengths, check.sizes["T"], check.sizes["S"])
+    check.shape("key_mask", key_mask, "B S")
+    check.at_least("window", window, 1)
+    check.positive("softcap", softcap)
+    q, scale = fold_scale(q, scale)
+    operands = (q, k_cache, v_cache, lengths, key_mask, Scoring(scale, softcap))
+    return _decode_attention(*operands, window=window, implementation=implementation)
+
+
+@traced_once
+def _decode_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    lengths: Array,
+    key_mask: Array | None,
+    scoring: Scoring,
+    *,
+    window: int | None,
+    **options: Any,
+) -> Array:
+    positions = _visibility.newest_positions(lengths, *q.shape[:2])
+    visibility = _visibility.around(
+        positions, k.shape[1], causal=True, window=window, key_mask=key_mask
+    )
+    return attend(q, k, v, visibility, scoring, op="decode_attention", span=window, **options)
+
+
+def kv_cache_append(
+    k_cache: Float[Array, "B S Hkv D"],
+    v_cache: Float[Array, "B S Hkv D"],
+    k: Float[Array, "B T Hkv D"],
+    v: Float[Array, "B T Hkv D"],
+    lengths: Lengths,
+) -> tuple[Float[Array, "B S Hkv D"], Float[Array, "B S Hkv D"]]:
+    """Return the caches with k and v in slots `lengths` to `lengths + T`.
+
+    `lengths` counts the slots that are filled before the write. The write is in place inside a
+    jitted loop, or where the caches are donated. Under `jit`, where `lengths` cannot be checked,
+    tokens that fall outside the cache are dropped, and never replace earlier ones.
+    """
+    check = Checks("kv_cache_append")
+    _check_caches(check, k_cache, v_cache)
+    check.floats("k", k, "B T Hkv D")
+    check.floats("v", v, "B T Hkv D")
+    check.same_dtype(k_cache=k_cache, v_cache=v_cache, k=k, v=v)
+    _check_lengths(check, lengths, 0, check.sizes["S"] - check.sizes["T"])
+    return _append(k_cache, k, lengths), _append(v_cache, v, lengths)
+
+
+@traced_once
+def _append(cache: Array, new: Array, lengths: Array) -> Array:
+    def write_row(cache: Array, new: Array, slots: Array) -> Array:
+        return cache.at[slots].set(
+            new,
+            mode="drop",
+            indices_are_sorted=True,
+            unique_indices=True,
+            wrap_negative_indices=False,
+        )
+
+    batch, count = new.shape[:2]
+    slots = _visibility.newest_positions(lengths, batch, count) + count
+    return jax.vmap(write_row)(cache, new, slots)
+
+
+def _check_caches(check: Checks, k_cache: Array, v_cache: Array) -> None:
+    check.floats("k_cache", k_cache, "B S Hkv D")
+    check.floats("v_cache", v_cache, "B S Hkv D")
+
+
+def _check_lengths(check: Checks, lengths: Lengths, lowest: int, highest: int) -> None:
+    check.integers("lengths", lengths, "B" if np.ndim(lengths) else "")
+    new, slots = check.sizes["T"], check.sizes["S"]
+    check.require(new <= slots, "k_cache", f"has {slots} slots", f"room for the {new} new tokens")
+    needs = f"values in [{lowest}, {highest}], for {new} new tokens and {slots} slots"
+    check.values("lengths", lengths, lambda x: (x >= lowest) & (x <= highest), needs)

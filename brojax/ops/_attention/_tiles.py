@@ -1,0 +1,83 @@
+"""Cuts the scores, `[B, H, T, S]`, into tiles that the XLA path holds one at a time."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+
+class TileShape(NamedTuple):
+    """`batch` and `key_heads` divide their axes. The last tile of queries or keys may overlap."""
+
+    batch: int
+    key_heads: int
+    queries: int
+    keys: int
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], span: int | None) -> TileShape:
+    """`span` is about how many keys a query sees, where that is known to be few."""
+    batch, queries, heads, _ = q_shape
+    _, keys, key_heads, _ = k_shape
+    side = 256 if on_cpu() else 512
+    if span is not None:
+        side = min(side, max(64, span))
+    tile_queries, tile_keys = _even_part(queries, side), _even_part(keys, side)
+    if not on_cpu():
+        return TileShape(batch, key_heads, tile_queries, tile_keys)
+    room = 256 * 512 // (heads // key_heads * tile_queries * tile_keys)
+    tile_heads = _largest_divisor(key_heads, room)
+    # A loop over a batch that is split between devices would gather it on each of them.
+    if jax.device_count() == 1:
+        batch = _largest_divisor(batch, room // tile_heads)
+    return TileShape(batch, tile_heads, tile_queries, tile_keys)
+
+
+def _even_part(size: int, at_most: int) -> int:
+    return math.ceil(size / math.ceil(size / at_most))
+
+
+def _largest_divisor(size: int, at_most: int) -> int:
+    return next(n for n in range(max(min(size, at_most), 1), 0, -1) if size % n == 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """A `(start, size)` for some named axes. Other axes, and those of size one, are taken whole."""
+
+    ranges: dict[str, tuple[Any, int]]
+
+    def along(self, **ranges: tuple[Any, int]) -> "Tile":
+        return Tile(self.ranges | ranges)
+
+    def indices(self, axis: str) -> Array:
+        start, size = self.ranges[axis]
+        return start + jnp.arange(size, dtype=jnp.int32)
+
+    def read(self, x: Array, axes: str) -> Array:
+        return lax.dynamic_slice(x, *self._locate(x, axes), allow_negative_indices=False)
+
+    def write(self, x: Array, axes: str, part: Array) -> Array:
+        starts, _ = self._locate(x, axes)
+        return lax.dynamic_update_slice(
+            x, part.astype(x.dtype), starts, allow_negative_indices=False
+        )
+
+    def add(self, x: Array, axes: str, part: Array) -> Array:
+        return self.write(x, axes, self.read(x, axes) + part)
+
+    def _locate(self, x: Array, axes: str) -> tuple[list[Any], list[int]]:
+        starts, sizes = [], []
+        for axis, whole in zip(axes.split(), x.shape, strict=True):
+            start, size = self.ranges.get(axis, (0, whole))
+            starts.append(start if size < whole else jnp.int32(0))
+            sizes.append(min(size, whole))
+        return starts, sizes

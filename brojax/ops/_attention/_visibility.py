@@ -1,0 +1,62 @@
+"""Reduces each kind of mask to a first and a last visible key per query."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Shaped
+
+from brojax._attention_spec import Visibility
+from brojax.ops._checks import as_mask
+
+
+def around(
+    positions: Int[Array, "B T"],
+    keys: int,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    key_mask: Shaped[Array, "B S"] | None = None,
+    segment_ids: Int[Array, "B T"] | None = None,
+) -> Visibility:
+    """What queries at these positions among the keys see."""
+    first, last = jnp.zeros_like(positions), jnp.full_like(positions, keys - 1)
+    if segment_ids is not None:
+        first, last = jax.vmap(_segment_ends)(segment_ids)
+    if causal:
+        last = jnp.minimum(last, positions)
+    if window is not None:
+        reach = min(window, keys + positions.shape[1]) - 1
+        first, last = jnp.maximum(first, positions - reach), jnp.minimum(last, positions + reach)
+    return Visibility(first, last, as_mask(key_mask), segment_ids)
+
+
+def newest_positions(lengths: Int[Array, "#B"] | int, batch: int, count: int) -> Int[Array, "B T"]:
+    """The last `count` positions of rows of these lengths."""
+    ends = jnp.asarray(lengths, jnp.int32).reshape(-1, 1)
+    return jnp.broadcast_to(ends + jnp.arange(-count, 0, dtype=jnp.int32)[None], (batch, count))
+
+
+def packed(
+    cu_seqlens_q: Int[Array, " N+1"],
+    cu_seqlens_k: Int[Array, " N+1"],
+    queries: int,
+    keys: int,
+    *,
+    causal: bool,
+) -> Visibility:
+    """What the queries of sequences laid end to end see, as a batch of one."""
+    query_ends, key_ends = cu_seqlens_q.astype(jnp.int32), cu_seqlens_k.astype(jnp.int32)
+    row = jnp.arange(queries, dtype=jnp.int32)
+    end = jnp.searchsorted(query_ends, row, side="right")
+    in_a_sequence = (end > 0) & (end < len(query_ends))
+    first, last = key_ends[end - 1], key_ends[end] - 1
+    if causal:
+        last -= query_ends[end] - 1 - row
+    last = jnp.where(in_a_sequence, jnp.minimum(last, keys - 1), -1)
+    return Visibility(jnp.maximum(first, 0)[None], last[None])
+
+
+def _segment_ends(ids: Int[Array, " T"]) -> tuple[Int[Array, " T"], Int[Array, " T"]]:
+    """The first and the last index that holds each token's id."""
+    ordered, order = jax.lax.sort_key_val(ids, jnp.arange(len(ids), dtype=jnp.int32))
+    left, right = (jnp.searchsorted(ordered, ids, side=side) for side in ("left", "right"))
+    return order[left], order[right - 1]

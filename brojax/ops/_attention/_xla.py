@@ -1,0 +1,245 @@
+"""Flash attention in plain JAX: a loop over tiles of queries around a loop over the keys they see.
+
+Tiles are read from the operands where they lie, so nothing the size of a cache is ever copied.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from brojax._attention_spec import Scoring, Visibility
+from brojax.ops._attention import _tiles
+from brojax.ops._attention._tiles import Tile
+from brojax.ops._mesh import vary_like
+from brojax.ops._vjp import sum_to_shape
+
+Carry = TypeVar("Carry")
+
+_QUERIES, _KEYS = "B T H D", "B S Hkv D"
+_BIAS_AXES = {"bias": "B H T S", "row_bias": "B H T rows", "column_bias": "B H T columns"}
+
+
+def forward(
+    q: Float[Array, "B T H D"],
+    k: Float[Array, "B S Hkv D"],
+    v: Float[Array, "B S Hkv D"],
+    visibility: Visibility,
+    scoring: Scoring,
+    *,
+    span: int | None = None,
+) -> tuple[Float[Array, "B T H D"], Float[Array, "B H T"]]:
+    """The output and each query's log-sum-exp. Both are 0 for a query that sees nothing."""
+    walk = _Walk(q, k, visibility, scoring, span)
+
+    def attend(tile: Tile, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        queries = walk.read_queries(tile, q)
+
+        def take_in(tile: Tile, visible: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
+            peak, total, weighted = running
+            scores, _ = walk.scores(tile, visible, queries, walk.read_keys(tile, k))
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            total = decay * total + weights.sum(-1, keepdims=True)
+            weighted = decay * weighted + _weigh_keys(weights, walk.read_keys(tile, v))
+            return new_peak, total, weighted
+
+        total = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+        # A finite first peak keeps -inf minus -inf out of a row that sees nothing.
+        start = (total + jnp.finfo(jnp.float32).min, total, jnp.zeros(queries.shape, jnp.float32))
+        peak, total, weighted = walk.over_keys(tile, take_in, start)
+        blind = total == 0
+        out = weighted / jnp.where(blind, 1, total)
+        lse = jnp.where(blind, 0, peak + jnp.log(total))
+        return (
+            tile.write(results[0], _QUERIES, out.swapaxes(1, 2)),
+            tile.write(results[1], "B H T", lse[..., 0]),
+        )
+
+    batch, queries, heads, _ = q.shape
+    lse = jnp.zeros((batch, heads, queries), jnp.float32)
+    return walk.over_queries(attend, (jnp.zeros(q.shape, q.dtype), lse))
+
+
+def backward(
+    q: Float[Array, "B T H D"],
+    k: Float[Array, "B S Hkv D"],
+    v: Float[Array, "B S Hkv D"],
+    visibility: Visibility,
+    scoring: Scoring,
+    out: Float[Array, "B T H D"],
+    lse: Float[Array, "B H T"],
+    g: Float[Array, "B T H D"],
+    *,
+    span: int | None = None,
+) -> tuple[Array, Array, Array, Scoring]:
+    """`(dq, dk, dv, dscoring)`, from weights that are recomputed a tile at a time."""
+    walk = _Walk(q, k, visibility, scoring, span)
+
+    def differentiate(tile: Tile, grads: tuple) -> tuple:
+        queries, dout = walk.read_queries(tile, q), walk.read_queries(tile, g)
+        tile_lse = tile.read(lse, "B H T")[..., None]
+        # Σ P·dP over all keys is g·out, which needs no pass over them.
+        mean_dweight = (dout.astype(jnp.float32) * walk.read_queries(tile, out)).sum(-1)[..., None]
+
+        def take_in(tile: Tile, visible: Array, grads: tuple) -> tuple:
+            dqueries, dk, dv, dscoring = grads
+            keys, values = walk.read_keys(tile, k), walk.read_keys(tile, v)
+            scores, slope = walk.scores(tile, visible, queries, keys)
+            weights = jnp.exp(scores - tile_lse)
+            dscores = weights * (_products(dout, values) - mean_dweight)
+            # Products with a hidden slot may have overflowed, and 0·inf is not 0.
+            dproducts = jnp.where(weights == 0, 0, dscores * slope)
+            return (
+                dqueries + _weigh_keys(dproducts, keys),
+                tile.add(dk, _KEYS, _weigh_queries(dproducts, queries, keys.shape[2])),
+                tile.add(dv, _KEYS, _weigh_queries(weights, dout, keys.shape[2])),
+                _add_bias_gradients(tile, dscoring, dscores),
+            )
+
+        dq, *others = grads
+        start = (jnp.zeros(queries.shape, jnp.float32), *others)
+        dqueries, *others = walk.over_keys(tile, take_in, start, once=True)
+        return tile.add(dq, _QUERIES, dqueries.swapaxes(1, 2)), *others
+
+    sums = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v, scoring))
+    grads = walk.over_queries(differentiate, (jnp.zeros(q.shape, q.dtype), *sums))
+    return jax.tree.map(lambda grad, x: grad.astype(x.dtype), grads, (q, k, v, scoring))
+
+
+class _Walk:
+    """The two loops and the scores, which the forward and the backward share."""
+
+    def __init__(
+        self, q: Array, k: Array, visibility: Visibility, scoring: Scoring, span: int | None
+    ) -> None:
+        self.q, self.k, self.visibility, self.scoring = q, k, visibility, scoring
+        # A tile of keys holds whole rows of their grid.
+        self.columns = 1 if scoring.column_bias is None else scoring.column_bias.shape[-1]
+        shape = _tiles.tile_shape(q.shape, k.shape, span)
+        self.shape = shape._replace(keys=math.ceil(shape.keys / self.columns) * self.columns)
+        self.dtype = jnp.float32 if _tiles.on_cpu() else q.dtype
+
+    def over_queries(self, visit: Callable[[Tile, Carry], Carry], carry: Carry) -> Carry:
+        batch, queries, heads, _ = self.q.shape
+        shape, key_heads = self.shape, self.k.shape[2]
+        tile_heads = shape.key_heads * (heads // key_heads)
+        head_steps, query_steps = heads // tile_heads, math.ceil(queries / shape.queries)
+
+        def step(index: Array, carry: Carry) -> Carry:
+            index, t = lax.div(index, query_steps), lax.rem(index, query_steps)
+            b, h = lax.div(index, head_steps), lax.rem(index, head_steps)
+            ranges = {
+                "B": (b * shape.batch, shape.batch),
+                "H": (h * tile_heads, tile_heads),
+                "Hkv": (h * shape.key_heads, shape.key_heads),
+                "T": (jnp.minimum(t * shape.queries, queries - shape.queries), shape.queries),
+                "new": (t * shape.queries, shape.queries),
+            }
+            return visit(Tile(ranges), carry)
+
+        steps = batch // shape.batch * head_steps * query_steps
+        return lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, vary_like(carry, self.q))
+
+    def over_keys(
+        self,
+        tile: Tile,
+        visit: Callable[[Tile, Array, Carry], Carry],
+        carry: Carry,
+        once: bool = False,
+    ) -> Carry:
+        """Visit the keys between the tile's bounds. `once` hides queries of the tile before."""
+        visibility, keys, size = self.visibility, self.k.shape[1], self.shape.keys
+        first, last = tile.read(visibility.first, "B T"), tile.read(visibility.last, "B T")
+        if once:
+            last = jnp.where(tile.indices("T") >= tile.ranges["new"][0], last, -1)
+        lowest = jnp.where(first <= last, first, keys).min() // self.columns * self.columns
+        highest = jnp.where(first <= last, last, -1).max()
+
+        def step(index: Array, carry: Carry) -> Carry:
+            new = lowest + index * size
+            start = jnp.minimum(new, keys - size)
+            here = tile.along(S=(start, size), rows=(start // self.columns, size // self.columns))
+            key = here.indices("S")
+            visible = (jnp.maximum(first, new)[..., None] <= key) & (key <= last[..., None])
+            if visibility.key_mask is not None:
+                visible &= here.read(visibility.key_mask, "B S")[:, None]
+            if (ids := visibility.segment_ids) is not None:
+                visible &= here.read(ids, "B T")[..., None] == here.read(ids, "B S")[:, None]
+            return visit(here, visible[:, None], carry)
+
+        steps = (highest - lowest + size) // size
+        return lax.fori_loop(jnp.int32(0), steps, step, vary_like(carry, self.q))
+
+    def read_queries(self, tile: Tile, x: Array) -> Float[Array, "B H T D"]:
+        return tile.read(x, _QUERIES).swapaxes(1, 2).astype(self.dtype)
+
+    def read_keys(self, tile: Tile, x: Array) -> Float[Array, "B S Hkv D"]:
+        return tile.read(x, _KEYS).astype(self.dtype)
+
+    def scores(
+        self, tile: Tile, visible: Array, queries: Array, keys: Array
+    ) -> tuple[Float[Array, "B H T S"], Array | float]:
+        """The scores, -inf where hidden, and their derivative with respect to q·k."""
+        scoring = self.scoring
+        scores, slope = _products(queries, keys) * scoring.scale, scoring.scale
+        if scoring.softcap is not None:
+            squashed = jnp.tanh(scores / scoring.softcap)
+            scores, slope = scoring.softcap * squashed, slope * (1 - squashed**2)
+        biases = {name: tile.read(x, _BIAS_AXES[name]) for name, x in _biases(scoring).items()}
+        if "bias" in biases:
+            scores += biases["bias"].astype(jnp.float32)
+        if "row_bias" in biases:
+            grid = biases["row_bias"][..., None] + biases["column_bias"][..., None, :]
+            scores += grid.reshape(scores.shape)
+        return jnp.where(visible, scores, -jnp.inf), slope
+
+
+def _biases(scoring: Scoring) -> dict[str, Array]:
+    return {name: x for name in _BIAS_AXES if (x := getattr(scoring, name)) is not None}
+
+
+def _add_bias_gradients(tile: Tile, dscoring: Scoring, dscores: Array) -> Scoring:
+    parts = {}
+    if dscoring.bias is not None:
+        parts["bias"] = sum_to_shape(dscores, tile.read(dscoring.bias, _BIAS_AXES["bias"]).shape)
+    if dscoring.column_bias is not None:
+        grid = dscores.reshape(*dscores.shape[:-1], -1, dscoring.column_bias.shape[-1])
+        parts |= {"row_bias": grid.sum(-1), "column_bias": grid.sum(-2)}
+    sums = {n: tile.add(x, _BIAS_AXES[n], parts[n]) for n, x in _biases(dscoring).items()}
+    return dataclasses.replace(dscoring, **sums)
+
+
+def _products(
+    queries: Float[Array, "B H T D"], keys: Float[Array, "B S Hkv D"]
+) -> Float[Array, "B H T S"]:
+    products = _einsum("bhtd,bshd->bhts", _stack_groups(queries, keys.shape[2]), keys)
+    return products.reshape(*queries.shape[:-1], -1)
+
+
+def _weigh_keys(
+    weights: Float[Array, "B H T S"], keys: Float[Array, "B S Hkv D"]
+) -> Float[Array, "B H T D"]:
+    sums = _einsum("bhts,bshd->bhtd", _stack_groups(weights, keys.shape[2]), keys)
+    return sums.reshape(*weights.shape[:-1], -1)
+
+
+def _weigh_queries(
+    weights: Float[Array, "B H T S"], queries: Float[Array, "B H T D"], key_heads: int
+) -> Float[Array, "B S Hkv D"]:
+    stacked = (_stack_groups(x, key_heads) for x in (weights, queries))
+    return _einsum("bhts,bhtd->bshd", *stacked)
+
+
+def _stack_groups(x: Float[Array, "B H T n"], key_heads: int) -> Float[Array, "B Hkv rows n"]:
+    """The query heads of a group become rows of one matrix, so their key head is read once."""
+    return x.reshape(x.shape[0], key_heads, -1, x.shape[-1])
+
+
+def _einsum(formula: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(formula, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
