@@ -2,6 +2,7 @@
 
 from brojax.ops._attention._cache import decode_attention, kv_cache_append
 from brojax.ops._attention._multi_head import attention_token_moments, multi_head_attention
+from brojax.ops._attention._rel_pos import rel_pos_attention, rel_pos_self_attention
 from brojax.ops._attention._sequences import attention, varlen_attention
 
 __all__ = [
@@ -10,5 +11,7 @@ __all__ = [
     "decode_attention",
     "kv_cache_append",
     "multi_head_attention",
+    "rel_pos_attention",
+    "rel_pos_self_attention",
     "varlen_attention",
 ]

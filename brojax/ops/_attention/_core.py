@@ -1,5 +1,6 @@
 """The one differentiable attention, and the checks that every op built on it makes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,29 @@ def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands, **options: jitted(tuple(options.items()), *operands)
 
 
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How one call runs in each direction. It is settled early, as the backward is traced late."""
+
+    span: int | None
+
+    def forward(self, *operands: Any) -> tuple[Array, Array]:
+        return _xla.forward(*operands, span=self.span)
+
+    def backward(self, *operands: Any) -> tuple[Array, Array, Array, Scoring]:
+        return _xla.backward(*operands, span=self.span)
+
+
+def plan(
+    op: str,
+    implementation: Implementation | None,
+    operands: Callable[[], tuple[Any, ...]],
+    span: int | None = None,
+) -> Plan:
+    choose(op, implementation, lambda: "is not built yet")
+    return Plan(span)
+
+
 def attend(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B S Hkv D"],
@@ -55,19 +79,18 @@ def attend(
     implementation: Implementation | None,
     span: int | None = None,
 ) -> Float[Array, "B T H D"]:
-    choose(op, implementation, lambda: "is not built yet")
-    if not q.size or not k.size:
-        return jnp.zeros_like(q)
-    return _attend(q, k, v, visibility, scoring, span=span)
+    operands = (q, k, v, visibility, scoring)
+    settled = plan(op, implementation, lambda: operands, span)
+    return _attend(*operands, plan=settled) if q.size and k.size else jnp.zeros_like(q)
 
 
-def _forward(*operands: Any, span: int | None) -> tuple[Array, tuple[Any, ...]]:
-    out, lse = _xla.forward(*operands, span=span)
+def _forward(*operands: Any, plan: Plan) -> tuple[Array, tuple[Any, ...]]:
+    out, lse = plan.forward(*operands)
     return out, (*operands, out, lse)
 
 
-def _backward(saved: tuple[Any, ...], g: Array, *, span: int | None) -> tuple[Any, ...]:
-    dq, dk, dv, dscoring = _xla.backward(*saved, g, span=span)
+def _backward(saved: tuple[Any, ...], g: Array, *, plan: Plan) -> tuple[Any, ...]:
+    dq, dk, dv, dscoring = plan.backward(*saved, g)
     return dq, dk, dv, None, dscoring
 
 

@@ -1,0 +1,182 @@
+"""Attention over a grid, with SAM's decomposed relative positions.
+
+The position term of a score is `q·table_h[dy] + q·table_w[dx]`. So each query needs one number
+per row of keys and one per column, which the core adds to the scores a tile at a time.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from brojax._attention_spec import Scoring
+from brojax.ops._attention import _core, _visibility
+from brojax.ops._attention._core import Scale, traced_once
+from brojax.ops._attention._multi_head import check_projections
+from brojax.ops._checks import Checks
+from brojax.ops._dense import linear
+from brojax.ops._implementation import Implementation
+from brojax.ops._vjp import define_op
+
+
+def rel_pos_attention(
+    q: Float[Array, "B rows columns H D"],
+    k: Float[Array, "B rows columns H D"],
+    v: Float[Array, "B rows columns H D"],
+    rel_pos_h: Float[Array, "2*rows-1 D"],
+    rel_pos_w: Float[Array, "2*columns-1 D"],
+    *,
+    scale: Scale = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "B rows columns H D"]:
+    """Every cell of a grid attends to all of it, with a learned term for their offset.
+
+    A query at (y, x) gives the key at (y', x') the score
+
+        scale·q·k + q·rel_pos_h[y − y' + rows − 1] + q·rel_pos_w[x − x' + columns − 1]
+
+    Neither that bias nor the weights are ever stored, in the forward or in the backward.
+    """
+    check = Checks("rel_pos_attention")
+    for name, x in {"q": q, "k": k, "v": v}.items():
+        check.floats(name, x, "B rows columns H D")
+    check.same_dtype(q=q, k=k, v=v)
+    _check_tables(check, rel_pos_h, rel_pos_w, q.shape[1:3], q.shape[-1])
+    k, scale = _core.fold_scale(k, scale)
+    return _rel_pos_attention(
+        q, k, v, rel_pos_h, rel_pos_w, scale=scale, implementation=implementation
+    )
+
+
+def _check_tables(
+    check: Checks, rel_pos_h: Array, rel_pos_w: Array, grid: tuple[int, ...], head_size: int
+) -> None:
+    for name, table, side in zip("hw", (rel_pos_h, rel_pos_w), grid, strict=True):
+        check.floats(f"rel_pos_{name}", table, f"{max(2 * side - 1, 0)} {head_size}")
+
+
+@traced_once
+def _rel_pos_attention(
+    *operands: Array, scale: float, implementation: Implementation | None
+) -> Array:
+    plan = _core.plan("rel_pos_attention", implementation, lambda: _flatten(*operands, scale))
+    if not operands[0].size:
+        return jnp.zeros_like(operands[0])
+    return _attend(*operands, scale=scale, plan=plan)
+
+
+def _forward(*operands: Array, scale: float, plan: _core.Plan) -> tuple[Array, tuple[Array, ...]]:
+    out, lse = plan.forward(*_flatten(*operands, scale))
+    out = out.reshape(operands[0].shape)
+    return out, (*operands, out, lse)
+
+
+def _backward(
+    saved: tuple[Array, ...], g: Array, *, scale: float, plan: _core.Plan
+) -> tuple[Array, ...]:
+    q, k, v, rel_pos_h, rel_pos_w, out, lse = saved
+    flat = _flatten(q, k, v, rel_pos_h, rel_pos_w, scale)
+    *grads, dscoring = plan.backward(*flat, _as_sequence(out), lse, _as_sequence(g))
+    dq, dk, dv = (grad.reshape(q.shape) for grad in grads)
+    dq_h, dtable_h = _position_terms_backward(q, rel_pos_h, "y", dscoring.row_bias)
+    dq_w, dtable_w = _position_terms_backward(q, rel_pos_w, "x", dscoring.column_bias)
+    return dq + dq_h + dq_w, dk, dv, dtable_h, dtable_w
+
+
+_attend = define_op(_forward, _backward)
+
+
+def _flatten(
+    q: Array, k: Array, v: Array, rel_pos_h: Array, rel_pos_w: Array, scale: float
+) -> tuple[Any, ...]:
+    """The core's operands, with the grid as a sequence."""
+    scoring = Scoring(
+        scale,
+        row_bias=_position_terms(q, rel_pos_h, "y"),
+        column_bias=_position_terms(q, rel_pos_w, "x"),
+    )
+    q, k, v = map(_as_sequence, (q, k, v))
+    batch, cells = q.shape[:2]
+    visibility = _visibility.around(_visibility.newest_positions(cells, batch, cells), cells)
+    return q, k, v, visibility, scoring
+
+
+def _as_sequence(x: Float[Array, "B rows columns H D"]) -> Float[Array, "B T H D"]:
+    batch, rows, columns, *head = x.shape
+    return x.reshape(batch, rows * columns, *head)
+
+
+def _offsets(table: Array) -> np.ndarray:
+    """The table's entry for each pair of a query's and a key's coordinate."""
+    side = (len(table) + 1) // 2
+    return np.arange(side)[:, None] - np.arange(side) + side - 1
+
+
+def _position_terms(q: Array, table: Array, axis: str) -> Float[Array, "B H T side"]:
+    pairs = table.astype(q.dtype)[_offsets(table)]
+    terms = jnp.einsum(f"byxhd,{axis}kd->bhyxk", q, pairs, preferred_element_type=jnp.float32)
+    batch, heads, rows, columns, side = terms.shape
+    return terms.reshape(batch, heads, rows * columns, side)
+
+
+def _position_terms_backward(q: Array, table: Array, axis: str, g: Array) -> tuple[Array, Array]:
+    pairs = table.astype(q.dtype)[_offsets(table)]
+    g = g.astype(q.dtype).reshape(*g.shape[:2], *q.shape[1:3], -1)
+    dq = jnp.einsum(f"bhyxk,{axis}kd->byxhd", g, pairs, preferred_element_type=jnp.float32)
+    dpairs = jnp.einsum(f"bhyxk,byxhd->{axis}kd", g, q, preferred_element_type=jnp.float32)
+    return dq, jnp.zeros(table.shape, jnp.float32).at[_offsets(table)].add(dpairs)
+
+
+def rel_pos_self_attention(
+    x: Float[Array, "*batch rows columns E"],
+    wq: Float[Array, "E E"],
+    wk: Float[Array, "E E"],
+    wv: Float[Array, "E E"],
+    wo: Float[Array, "E E"],
+    rel_pos_h: Float[Array, "row_offsets D"],
+    rel_pos_w: Float[Array, "column_offsets D"],
+    *,
+    num_heads: int,
+    bq: Float[Array, " E"] | None = None,
+    bk: Float[Array, " E"] | None = None,
+    bv: Float[Array, " E"] | None = None,
+    bo: Float[Array, " E"] | None = None,
+    window: int | None = None,
+    scale: Scale = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "*batch rows columns E"]:
+    """The projections of `multi_head_attention` around `rel_pos_attention`.
+
+    Args:
+        window: each `window × window` tile is a grid of its own, and both tables have
+            `2·window − 1` rows. As in SAM, x is padded with zeros at the bottom and right before
+            it is projected, and the padding acts as keys.
+    """
+    check = Checks("rel_pos_self_attention")
+    check.floats("x", x, "... rows columns E")
+    projections = ((wq, bq), (wk, bk), (wv, bv), (wo, bo))
+    check_projections(check, projections, num_heads, context_axis="E")
+    check.at_least("window", window, 1)
+    *batch, rows, columns, width = x.shape
+    height, breadth = (rows, columns) if window is None else (window, window)
+    _check_tables(check, rel_pos_h, rel_pos_w, (height, breadth), width // num_heads)
+    if not x.size:
+        return jnp.zeros_like(x)
+    down, across = math.ceil(rows / height), math.ceil(columns / breadth)
+
+    def as_tiles(projection: tuple[Array, Array | None]) -> Array:
+        # A projected zero is the bias, so the padding need not go through the product.
+        w, b = projection
+        y = linear(x, w).reshape(-1, rows, columns, width)
+        y = jnp.pad(y, ((0, 0), (0, down * height - rows), (0, across * breadth - columns), (0, 0)))
+        y = y if b is None else (y + b).astype(y.dtype)
+        y = y.reshape(-1, down, height, across, breadth, width).swapaxes(2, 3)
+        return y.reshape(-1, height, breadth, num_heads, width // num_heads)
+
+    q, k, v = map(as_tiles, projections[:3])
+    y = rel_pos_attention(q, k, v, rel_pos_h, rel_pos_w, scale=scale, implementation=implementation)
+    y = y.reshape(-1, down, across, height, breadth, width).swapaxes(2, 3)
+    y = y.reshape(*batch, down * height, across * breadth, width)
+    return linear(y[..., :rows, :columns, :], wo, bo)
