@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from brojax import ops
 from brojax.nn._layout import OnDisk, stored_as
+from brojax.nn._parameters import filled, value_of
 
 
 class Linear(nnx.Module):
@@ -33,8 +34,37 @@ class Linear(nnx.Module):
         self.kernel = nnx.Param(
             kernel_init(rngs.params(), (in_features, out_features), param_dtype)
         )
-        self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else nnx.data(None)
+        self.bias = filled(out_features, 0, param_dtype, wanted=use_bias)
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
-        bias = None if self.bias is None else self.bias[...]
-        return ops.linear(jnp.asarray(x, self.dtype), self.kernel[...], bias)
+        return ops.linear(jnp.asarray(x, self.dtype), self.kernel[...], value_of(self.bias))
+
+
+class Embed(nnx.Module):
+    """A table of vectors, looked up by id and returned in `dtype`, or as stored if that is None."""
+
+    _on_disk: ClassVar[OnDisk] = {"embedding": stored_as("weight")}
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        embedding_init: Initializer = jax.nn.initializers.variance_scaling(
+            1.0, "fan_in", "normal", out_axis=0
+        ),
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_embeddings, self.features, self.dtype = num_embeddings, features, dtype
+        self.embedding = nnx.Param(
+            embedding_init(rngs.params(), (num_embeddings, features), param_dtype)
+        )
+
+    def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch C"]:
+        return jnp.asarray(ops.embedding(self.embedding[...], ids), self.dtype)
+
+    def attend(self, query: Float[Array, "*batch C"]) -> Float[Array, "*batch V"]:
+        """The dot product of `query` with every vector: the logits of a tied output head."""
+        return ops.linear(jnp.asarray(query, self.dtype), self.embedding[...].T)

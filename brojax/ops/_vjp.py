@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from brojax.ops._mesh import on_auto_axes, vary_like
 
@@ -42,6 +43,11 @@ def define_op(
         return on_auto_axes(function, *vary_like(operands, operands), like=operands[sharded_like])
 
     return op
+
+
+def widen(x: ArrayLike) -> jax.Array:
+    """x in float32, which is what every op computes in."""
+    return jnp.asarray(x, jnp.float32)
 
 
 def sum_to_shape(g: jax.Array, shape: tuple[int, ...]) -> jax.Array:
