@@ -1,11 +1,14 @@
 """Operand checks. Each message names the op, the operand, what it got and what it needs."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+PerAxis = int | Sequence[int]
 
 
 class Checks:
@@ -75,6 +78,25 @@ class Checks:
 
     def one_of(self, name: str, value: object, choices: Collection[object]) -> None:
         self.require(value in choices, name, f"is {value!r}", f"to be one of {list(choices)}")
+
+    def divides(self, name: str, value: int, total: int, things: str) -> None:
+        holds = value >= 1 and total % value == 0
+        self.require(holds, name, f"is {value}", f"to divide the {total} {things}")
+
+    def per_axis(self, name: str, value: Any, rank: int, *, lowest: int) -> tuple[int, ...]:
+        """Return a spatial option, given as one int or as one for each axis, as a tuple."""
+        values = tuple(value) if isinstance(value, Sequence | np.ndarray) else (value,) * rank
+        holds = len(values) == rank and all(isinstance(n, Integral) and n >= lowest for n in values)
+        needs = f"to be an int >= {lowest}" + (f", or {rank} of them" if rank > 1 else "")
+        self.require(holds, name, f"is {value}", needs)
+        return tuple(map(int, values))
+
+    def sides(self, name: str, value: Any, rank: int) -> tuple[tuple[int, int], ...]:
+        """Return `(low, high)` for each axis, given one int, or an int or a pair for each."""
+        axes = value if isinstance(value, Sequence) else (value,) * rank
+        self.require(len(axes) == rank, name, f"is {value}", f"to be an int, or {rank} entries")
+        pairs = (self.per_axis(name, pair, 2, lowest=0) for pair in axes)
+        return tuple((low, high) for low, high in pairs)
 
     def values(self, name: str, x: Any, valid: Callable[[np.ndarray], Any], needs: str) -> None:
         """Check each value, if `x` is concrete and all of it is on this host."""
