@@ -1,0 +1,88 @@
+"""The output projection and its loss in one op, so that the logits are never held whole."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from brojax.ops._checks import Checks
+from brojax.ops._mesh import vary_like
+from brojax.ops._vjp import define_op
+
+IGNORED = -100
+
+
+def linear_cross_entropy(
+    x: Float[Array, "*batch C"], w: Float[Array, "C V"], targets: Int[Array, "*batch"]
+) -> Float[Array, ""]:
+    """The float32 sum of `-log softmax(x @ w)[target]` over the targets other than -100.
+
+    It works on a slice of rows at a time. A traced target outside `[0, V)` gives NaN.
+    """
+    return projected_cross_entropy(x, w, targets, "cv")
+
+
+def projected_cross_entropy(x: Array, w: Array, targets: Array, w_axes: str) -> Float[Array, ""]:
+    """`linear_cross_entropy` for a w laid out as `"cv"` or, like an embedding, as `"vc"`."""
+    check = Checks("linear_cross_entropy")
+    check.floats("x", x, "...batch C")
+    check.floats("w", w, " ".join(w_axes.upper()))
+    check.integers("targets", targets, "...batch")
+    size = check.sizes["V"]
+    check.require(size > 0, "w", "has no columns", "at least one")
+    needs = f"to be {IGNORED} or in [0, {size})"
+    check.values("targets", targets, lambda t: (t == IGNORED) | ((t >= 0) & (t < size)), needs)
+    return _op(x, w, targets, w_axes=w_axes)
+
+
+def _forward(x: Array, w: Array, targets: Array, *, w_axes: str) -> tuple[Array, tuple[Array, ...]]:
+    """The loss is a scalar, so its gradients are known but for a factor.
+
+    Taking them while a slice's logits are at hand saves computing the logits a second time.
+    Where no gradient is asked for, the compiler drops that work.
+    """
+    size, features = w.shape[w_axes.index("v")], x.shape[-1]
+    most_rows = 256 if jax.default_backend() == "cpu" else 2048
+    slices = max(-(-targets.size // most_rows), 1)
+    rows = -(-targets.size // slices)
+    padding = slices * rows - targets.size
+    # A slice takes rows from all along the batch, so that each device has a share of it.
+    x_slices = jnp.pad(x.reshape(targets.size, features), ((0, padding), (0, 0)))
+    x_slices = x_slices.reshape(rows, slices, features).swapaxes(0, 1)
+    target_slices = jnp.pad(
+        targets.ravel().astype(jnp.int32), (0, padding), constant_values=IGNORED
+    )
+    target_slices = target_slices.reshape(rows, slices).T
+    weights = w.astype(x.dtype)
+
+    def product(subscripts: str, a: Array, b: Array) -> Array:
+        return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+
+    def one_slice(dw: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        x, targets = inputs
+        counted = targets != IGNORED
+        x = jnp.where(counted[:, None], x, 0)
+        logits = product(f"tc,{w_axes}->tv", x, weights)
+        log_total = jax.nn.logsumexp(logits, axis=1)
+        picked = jnp.take_along_axis(logits, targets[:, None], 1, mode="clip")[:, 0]
+        picked = jnp.where((targets >= 0) & (targets < size), picked, jnp.nan)
+        loss = jnp.where(counted, log_total - picked, 0).sum()
+
+        is_target = targets[:, None] == jnp.arange(size)
+        dlogits = jnp.exp(logits - log_total[:, None]) - is_target.astype(jnp.float32)
+        dlogits = jnp.where(counted[:, None], dlogits, 0).astype(x.dtype)
+        dx = product(f"tv,{w_axes}->tc", dlogits, weights)
+        return dw + product(f"tv,tc->{w_axes}", dlogits, x), (loss, dx)
+
+    dw = vary_like(jnp.zeros(w.shape, jnp.float32), x)
+    dw, (losses, dx) = lax.scan(one_slice, dw, (x_slices, target_slices))
+    dx = dx.swapaxes(0, 1).reshape(rows * slices, features)[: targets.size]
+    return losses.sum(), (dx.reshape(x.shape), dw)
+
+
+def _backward(saved: tuple[Array, Array], g: Array, *, w_axes: str) -> tuple[Array, Array, None]:
+    dx, dw = saved
+    return g * dx, g * dw, None
+
+
+_op = define_op(_forward, _backward)

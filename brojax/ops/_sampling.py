@@ -1,0 +1,45 @@
+"""Drawing tokens from logits."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from brojax.ops._checks import Checks
+
+
+def sample_logits(
+    key: PRNGKeyArray,
+    logits: Float[Array, "*batch V"],
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+) -> Int[Array, "*batch"]:
+    """Draw one id from each `p = softmax(logits / temperature)`. Temperature 0 is argmax.
+
+    Of the `top_k` likeliest ids, the fewest whose p sums to `top_p` are kept, and at least one.
+    Ties go to the lower id. p is not renormalised between the two cuts.
+    """
+    check = Checks("sample_logits")
+    check.floats("logits", logits, "... V")
+    size = check.sizes["V"]
+    check.require(size > 0, "logits", "has an empty last axis", "at least one entry")
+    check.at_least("temperature", temperature, 0)
+    check.at_least("top_k", top_k, 1)
+    check.at_least("top_p", top_p, 0)
+
+    logits = jnp.asarray(logits, jnp.float32)
+    if temperature == 0:
+        return lax.argmax(logits, logits.ndim - 1, jnp.int32)
+    logits = (logits - logits.max(-1, keepdims=True)) / temperature
+    if top_k is None and top_p >= 1:
+        return jax.random.categorical(key, logits).astype(jnp.int32)
+
+    ranked, ids = lax.top_k(logits, min(top_k or size, size))
+    if top_p < 1:
+        p = jnp.exp(ranked - jax.nn.logsumexp(logits, -1, keepdims=True))
+        needed = (p.cumsum(-1) < top_p).sum(-1, keepdims=True) + 1
+        ranked = jnp.where(jnp.arange(ranked.shape[-1]) < needed, ranked, -jnp.inf)
+    rank = jax.random.categorical(key, ranked)
+    return jnp.take_along_axis(ids, rank[..., None], -1)[..., 0]
