@@ -1,0 +1,58 @@
+"""Replaces several files of a folder as one step.
+
+The new files are written to a hidden folder. Renaming that folder commits them, and they are then
+moved into place. If the process dies among those moves, the next load or save completes them.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+_STAGING, _COMMITTED, _OUTDATED = ".brojax-staging", ".brojax-committed", ".outdated.json"
+
+
+@contextlib.contextmanager
+def replacing_files(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]:
+    """Yield a folder for the new files. The `outdated` ones go, unless they are written anew."""
+    folder.mkdir(parents=True, exist_ok=True)
+    complete_replacement(folder)
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)  # Left by a save that was killed.
+    staging.mkdir()
+    try:
+        yield staging
+        gone = [name for name in outdated if not (staging / name).exists()]
+        (staging / _OUTDATED).write_text(json.dumps(gone))
+        for path in [*staging.rglob("*"), staging]:
+            _flush(path)
+        staging.rename(folder / _COMMITTED)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    complete_replacement(folder)
+
+
+def complete_replacement(folder: Path) -> None:
+    committed = folder / _COMMITTED
+    if not committed.is_dir() or committed.is_symlink():
+        return
+    listing = committed / _OUTDATED
+    for path in sorted(committed.rglob("*")):
+        if path.is_file() and path != listing:
+            target = folder / path.relative_to(committed)
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+    for name in json.loads(listing.read_text()) if listing.exists() else ():
+        (folder / Path(name).name).unlink(missing_ok=True)
+    _flush(folder)
+    shutil.rmtree(committed)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,105 @@
+"""Finds a checkpoint's folder, and reads the files in it that are not weights."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from brojax.checkpoint._atomic import complete_replacement
+
+Source = str | os.PathLike[str]
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
+# What a save copies: the config, and the tokenizer's and processor's files.
+COMPANIONS = (
+    CONFIG,
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+)
+
+
+def locate(source: Source, revision: str | None = None, *, weights: bool = True) -> Path:
+    """The folder that `source` names, downloaded first if it is a hub id."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise ValueError(f"{source} is a folder, and only a hub id can have a revision")
+        complete_replacement(folder)
+        return folder
+    if folder.exists():
+        raise NotADirectoryError(f"{source} is a file; pass the checkpoint's folder or a hub id")
+    if not isinstance(source, str) or source.startswith((".", "/", "~")):
+        raise FileNotFoundError(f"there is no folder {source}")
+
+    folder = _download(source, revision, [*COMPANIONS, INDEX])
+    if weights and (folder / CONFIG).exists():
+        names = weight_files(folder) if (folder / INDEX).exists() else [WEIGHTS]
+        _download(source, revision, names)
+    return folder
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the safetensors files that hold the model. As in transformers, one file wins."""
+    if (folder / WEIGHTS).exists():
+        return [WEIGHTS]
+    if (folder / INDEX).exists():
+        return shard_files(folder)
+    if pickles := [path.name for pattern in PICKLES for path in folder.glob(pattern)]:
+        raise ValueError(
+            f"{folder} has its weights only as a pickle ({pickles[0]}), which can run code; "
+            "brojax needs them as safetensors"
+        )
+    raise FileNotFoundError(
+        f"{folder} has neither {WEIGHTS} nor {INDEX}; brojax reads only safetensors, never a pickle"
+    )
+
+
+def shard_files(folder: Path) -> list[str]:
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{folder / INDEX} has no weight_map")
+    for name in weight_map.values():
+        if not (
+            isinstance(name, str) and Path(name).name == name and name.endswith(".safetensors")
+        ):
+            raise ValueError(f"{folder / INDEX} names {name!r}, not a safetensors file beside it")
+    return sorted(set(weight_map.values()))
+
+
+def read_companions(folder: Path) -> tuple[tuple[str, bytes], ...]:
+    paths = sorted(path for pattern in COMPANIONS for path in folder.glob(pattern))
+    return tuple((path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} does not hold a JSON object")
+    return content
+
+
+def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns)))
+    except (OSError, ValueError) as error:
+        reason = " ".join(str(error).split())
+        raise FileNotFoundError(
+            f"{hub_id} is no folder here, and could not be fetched from the hub: {reason}"
+        ) from error

@@ -1,0 +1,135 @@
+"""Builds a model from a config, or from a checkpoint without ever holding a random copy."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from brojax.checkpoint._folder import (
+    CONFIG,
+    Source,
+    locate,
+    read_companions,
+    read_json,
+    weight_files,
+)
+from brojax.checkpoint._names import Weight, weights_on_disk
+from brojax.checkpoint._tensors import Stored, main_dtype, read_headers, require_same_tensors
+from brojax.models._pretrained import Carried, Origin, Pretrained
+from brojax.models._registry import model_class
+from brojax.models._settings import Settings
+from brojax.nn._sharding import weight_sharding
+
+FLOAT_TYPES = ("float32", "bfloat16", "float16")
+
+
+def load(
+    source: Source,
+    *,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    revision: str | None = None,
+) -> Any:
+    """Load a model from a Hugging Face folder or hub id.
+
+    A tensor that is missing, surplus or misshapen is an error, raised before any is read.
+
+    Args:
+        dtype: the type to compute in. By default float32 on a CPU, and elsewhere that of the
+            weights.
+        param_dtype: the type to hold the weights in. By default `dtype`; with neither, each
+            tensor stays as it is stored.
+        mesh: split each weight over this mesh's `fsdp` axis, and repeat it over the others.
+        revision: a branch, tag or commit of a hub id.
+    """
+    dtype, param_dtype = float_type("dtype", dtype), float_type("param_dtype", param_dtype or dtype)
+    settings = Settings(read_json(locate(source, revision, weights=False) / CONFIG))
+    cls = model_class(settings)
+    config = cls._read_config(settings)  # Refuse a config before its weights are downloaded.
+    folder = locate(source, revision)
+    stored = read_headers(folder / name for name in weight_files(folder))
+    stored_dtype = main_dtype(stored.values())
+
+    dtype = dtype or _computing_type(param_dtype or stored_dtype)
+    options = {"dtype": dtype, "param_dtype": param_dtype or jnp.float32}
+    model = nnx.eval_shape(lambda: cls(config, **options, rngs=nnx.Rngs(0)))  # type: ignore[call-arg]
+    model._origin = Origin(read_companions(folder), frozenset(stored), stored_dtype)
+    weights = _match(model, stored, folder)
+
+    # Largest first: the spare copies of a tensor then fit in the room of those yet to come.
+    for weight in sorted(weights, key=lambda weight: -math.prod(weight.variable.shape)):
+        as_stored = param_dtype is None or isinstance(weight.variable, Carried)
+        held = stored[weight.pieces[0].name].dtype if as_stored else weight.variable.dtype
+        weight.variable.set_value(_to_devices(weight.assemble(stored, held), mesh))
+    return model
+
+
+def from_config(
+    config: Source | Mapping[str, Any],
+    *,
+    rngs: nnx.Rngs,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
+) -> Any:
+    """Build a model with fresh weights from a config.json: its path, its folder or its contents.
+
+    The weights are in `param_dtype`, or `dtype`, or float32. It works under `nnx.eval_shape`.
+    """
+    if not isinstance(config, Mapping):
+        path = Path(config).expanduser()
+        config = read_json(path / CONFIG if path.is_dir() else path)
+    param_dtype = float_type("param_dtype", param_dtype or dtype or jnp.float32)
+    dtype = float_type("dtype", dtype) or _computing_type(param_dtype)
+    settings = Settings(config)
+    cls = model_class(settings)
+    model = cls(cls._read_config(settings), dtype=dtype, param_dtype=param_dtype, rngs=rngs)  # type: ignore[call-arg]
+    model._origin = Origin(((CONFIG, json.dumps(dict(config), indent=2).encode()),))
+    return model
+
+
+def float_type(name: str, dtype: DTypeLike | None) -> Any:
+    if dtype is None:
+        return None
+    if jnp.dtype(dtype).name not in FLOAT_TYPES:
+        raise ValueError(f"{name} is {jnp.dtype(dtype)}; it needs to be one of {FLOAT_TYPES}")
+    return jnp.dtype(dtype).type
+
+
+def _computing_type(weight_type: Any) -> Any:
+    # A CPU multiplies 16-bit floats many times more slowly than 32-bit ones.
+    fast = jax.default_backend() != "cpu" and jnp.dtype(weight_type).name in FLOAT_TYPES
+    return jnp.dtype(weight_type if fast else jnp.float32).type
+
+
+def _match(model: Pretrained, stored: Mapping[str, Stored], folder: Path) -> list[Weight]:
+    """Find each weight's tensors, and amend the abstract model by what else the files hold."""
+    if carried := [tensor for name, tensor in stored.items() if model._carries(name)]:
+        shapes = {t.name: Carried(jax.ShapeDtypeStruct(t.shape, t.dtype)) for t in carried}
+        model._carried = nnx.data(shapes)
+    weights = weights_on_disk(model, stored)
+    require_same_tensors(folder, stored, dict(t for w in weights for t in w.templates()))
+
+    def differs(name: str, other: str) -> bool:
+        return not np.array_equal(stored[name].read(), stored[other].read())
+
+    untied = [name for w in weights for name in w.copies if differs(name, w.pieces[0].name)]
+    for name in untied:
+        model._untie(name)
+    return weights_on_disk(model, stored) if untied else weights
+
+
+def _to_devices(value: np.ndarray, mesh: jax.sharding.Mesh | None) -> jax.Array:
+    if mesh is None:
+        return jax.block_until_ready(jax.device_put(value))
+    sharding = weight_sharding(value.shape, mesh)
+    return jax.block_until_ready(
+        jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+    )

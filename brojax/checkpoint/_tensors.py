@@ -1,0 +1,108 @@
+"""Reads and writes safetensors files, one tensor at a time."""
+
+import collections
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+_DTYPES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",
+    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "C64": "complex64",
+    "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
+}  # fmt: skip
+
+
+class Stored(NamedTuple):
+    """A tensor of which only the header has been read."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    reader: Any
+
+    def read(self) -> np.ndarray:
+        return self.reader.get_tensor(self.name)
+
+
+def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for file in files:
+        if not file.is_file():
+            raise FileNotFoundError(f"the weights file {file} is missing")
+        try:
+            # Pages that mmap has read would count as memory until the whole file is closed.
+            reader = safe_open(file, "np", backend="pread")
+        except SafetensorError as error:
+            raise ValueError(f"{file} is truncated or is not safetensors ({error})") from None
+        for name in reader.keys():  # noqa: SIM118
+            header = reader.get_slice(name)
+            if name in tensors:
+                raise ValueError(f"{name} is in {file} and in another shard too")
+            dtype = stored_dtype(name, header.get_dtype())
+            tensors[name] = Stored(name, tuple(header.get_shape()), dtype, reader)
+    return tensors
+
+
+def stored_dtype(name: str, code: str) -> np.dtype:
+    if code not in _DTYPES:
+        raise ValueError(f"{name} is quantised to {code}, and brojax needs float weights")
+    return jnp.dtype(_DTYPES[code])
+
+
+def write_tensors(tensors: Mapping[str, Any], file: Path) -> None:
+    # safetensors writes a view's memory as it lies.
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    file.touch()
+    mode = file.stat().st_mode
+    try:
+        save_file(arrays, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"could not write {file.name}: {error}") from None
+    file.chmod(mode)  # safetensors leaves a file that only its owner can read.
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def main_dtype(tensors: Iterable[Any]) -> str:
+    """The float type of most of the values."""
+    counts: collections.Counter[str] = collections.Counter()
+    for tensor in tensors:
+        if is_float(tensor.dtype):
+            counts[tensor.dtype.name] += math.prod(tensor.shape)
+    return max(counts, key=counts.__getitem__, default="float32")
+
+
+def require_same_tensors(
+    where: object, found: Mapping[str, Stored], expected: Mapping[str, Any]
+) -> None:
+    """Raise unless the names, shapes and kinds of number agree."""
+
+    def listed(names: set[str]) -> str:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return ", ".join(sorted(names)[:3]) + more
+
+    problems = []
+    if missing := expected.keys() - found.keys():
+        problems.append(f"lacks {listed(missing)}")
+    if surplus := found.keys() - expected.keys():
+        problems.append(f"holds {listed(surplus)}, for which the model has no place")
+    if problems:
+        raise ValueError(f"{where} {', and '.join(problems)}")
+    for name, tensor in found.items():
+        wanted = expected[name]
+        if is_float(tensor.dtype) != is_float(wanted.dtype):
+            hint = "; is it quantised?" if is_float(wanted.dtype) else ""
+            raise ValueError(f"{name} in {where} is {tensor.dtype}, not {wanted.dtype}{hint}")
+        if tensor.shape != wanted.shape:
+            raise ValueError(
+                f"{name} in {where} has shape {list(tensor.shape)}, and the model needs "
+                f"{list(wanted.shape)}"
+            )

@@ -1,0 +1,58 @@
+"""What `load`, `save` and `from_config` need from a model."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from brojax.models._settings import Settings
+
+
+class Carried(nnx.Variable):
+    """A tensor that the model does not use, kept so that a save loses nothing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What a model remembers of its checkpoint. It holds contents, since a folder may vanish."""
+
+    files: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
+    tensor_names: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
+    dtype: str | None = None  # Of most of the stored values.
+
+    def file(self, name: str) -> bytes | None:
+        return dict(self.files).get(name)
+
+
+class Pretrained(nnx.Module):
+    """A model built as `Model(config, *, dtype, param_dtype, rngs)`.
+
+    A weight's name on disk is its path of attributes, as amended by its layer's `_on_disk` and
+    by the hooks below.
+    """
+
+    config: Any
+    _origin = Origin()
+    _carried: Mapping[str, Carried]
+
+    @classmethod
+    def _read_config(cls, settings: Settings) -> Any:
+        """The hashable config that the constructor takes."""
+        raise NotImplementedError
+
+    def _prefixes(self) -> tuple[dict[str, str], ...]:
+        """Each way in which checkpoints rename the starts of paths. The first is the usual one."""
+        return ({},)
+
+    def _aliases(self) -> dict[str, str]:
+        """Names under which a checkpoint may hold a second copy of a weight, with its own name."""
+        return {}
+
+    def _untie(self, alias: str) -> None:
+        """Give `alias` a weight of its own, because the two copies on disk differ."""
+        raise ValueError(f"{alias} differs from {self._aliases()[alias]}, to which it is tied")
+
+    def _carries(self, name: str) -> bool:
+        """Whether a tensor that is no weight of the model is expected all the same."""
+        return False

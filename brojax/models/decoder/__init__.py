@@ -1,0 +1,7 @@
+"""The one decoder, which every language model here is a setting of."""
+
+from brojax.models.decoder._block import Context, DecoderBlock
+from brojax.models.decoder._config import DecoderConfig
+from brojax.models.decoder._model import Cache, Embedded, LanguageModel
+
+__all__ = ["Cache", "Context", "DecoderBlock", "DecoderConfig", "Embedded", "LanguageModel"]
