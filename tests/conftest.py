@@ -15,6 +15,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    # These import torch, which only a run that asks for them needs.
+    asked = "parity" in config.option.markexpr.replace("not parity", "")
+    return (collection_path.name == "parity" and not asked) or None
+
+
 def pytest_runtest_setup(item):
     needs_pallas = item.get_closest_marker("kernel") or item.get_closest_marker("compile")
     if needs_pallas and not _compat.HAS_PALLAS:

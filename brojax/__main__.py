@@ -1,0 +1,3 @@
+from brojax.cli import main
+
+main()

@@ -1,0 +1,63 @@
+"""`brojax generate`."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import brojax
+from brojax.cli._runtime import Model, runtime
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="A question, or a text to continue.")],
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    chat: Annotated[bool, Option(help="Use the chat template, if the model has one.")] = True,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="By default 256, or what the context has room for.")
+    ] = None,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, Option(min=1, help="Draw from this many tokens.")] = None,
+    top_p: Annotated[float, Option(min=0, max=1, help="Draw from this much probability.")] = 1.0,
+    seed: Annotated[int, Option(help="Seeds the draws.")] = 0,
+) -> None:
+    """Answer a prompt, and print the text as it comes."""
+    import jax
+
+    processor = brojax.load_processor(model)
+    if chat and processor.tokenizer.chat_template:
+        turns = [("system", system), ("user", prompt)]
+        arrays = processor(messages=[{"role": r, "content": c} for r, c in turns if c is not None])
+    elif system is None:
+        arrays = processor(prompt)
+    else:
+        raise ValueError("--system needs a chat template, and none is in use")
+
+    with runtime() as dtype:
+        loaded = brojax.load(model, dtype=dtype)
+        room = loaded.config.rotary.context_length - arrays["input_ids"].shape[1]
+        printer = _Printer(processor)
+        brojax.generate(
+            loaded,
+            loaded.prepare(**arrays),
+            max_new_tokens=max_new_tokens or max(min(256, room), 1),
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            key=jax.random.key(seed),
+            callback=lambda ids: printer.add(int(ids[0])),
+        )
+        print()
+
+
+class _Printer:
+    """Prints tokens, holding back those that end in the middle of a character."""
+
+    def __init__(self, processor: Any) -> None:
+        from tokenizers.decoders import DecodeStream
+
+        self.tokenizer = processor.tokenizer.backend_tokenizer
+        self.stream = DecodeStream(skip_special_tokens=True)
+
+    def add(self, token: int) -> None:
+        print(self.stream.step(self.tokenizer, token) or "", end="", flush=True)

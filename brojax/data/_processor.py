@@ -1,0 +1,82 @@
+"""Text and chat messages to the arrays that a model's `prepare` takes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class TextProcessor:
+    """Tokenises prompts. `tokenizer` is the transformers object that does the work."""
+
+    def __init__(self, folder: Path) -> None:
+        # Given none of these, transformers builds a tokenizer that knows no words.
+        if not any(
+            (folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        ):
+            raise FileNotFoundError(f"{folder} has no tokenizer files")
+        self.tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False
+        )
+
+    def __call__(
+        self,
+        text: str | Sequence[str] | None = None,
+        *,
+        messages: Conversation | Sequence[Conversation] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> dict[str, np.ndarray]:
+        """Return `input_ids` and `attention_mask`, [B, T], padded on the right.
+
+        Args:
+            text: one text or several, taken as they are.
+            messages: one conversation or several, put through the chat template.
+            add_generation_prompt: end each conversation with the start of the assistant's turn.
+        """
+        if (text is None) == (messages is None):
+            raise TypeError("pass either text or messages")
+        if messages is None:
+            texts = [text] if isinstance(text, str) else list(text or ())
+        else:
+            texts = [self._render(chat, add_generation_prompt) for chat in as_batch(messages)]
+        if not texts:
+            raise ValueError("there is no text to tokenise")
+        # A chat template writes the special tokens itself.
+        rows = self.tokenizer(texts, add_special_tokens=messages is None, verbose=False)
+        return self._pad(rows["input_ids"])
+
+    def decode(self, ids: Any) -> Any:
+        """The text of ids [T], or a list of texts for ids [B, T], without special tokens."""
+        return self.tokenizer.decode(
+            np.asarray(ids).tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def _render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+        if not self.tokenizer.chat_template:
+            raise ValueError("this checkpoint has no chat template; pass text, not messages")
+        return self.tokenizer.apply_chat_template(
+            list(conversation), tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+
+    def _pad(self, rows: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
+        lengths = np.array([len(row) for row in rows])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.full(mask.shape, self.tokenizer.pad_token_id or 0, np.int32)
+        ids[mask] = np.concatenate(rows)
+        return {"input_ids": ids, "attention_mask": mask.astype(np.int32)}
+
+
+def as_batch(messages: Any) -> Sequence[Conversation]:
+    return [messages] if len(messages) and isinstance(messages[0], Mapping) else messages
+
+
+def import_transformers() -> Any:
+    """It takes over a second to import, and without this setting it warns that torch is missing."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import transformers
+
+    return transformers

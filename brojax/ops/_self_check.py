@@ -1,0 +1,125 @@
+"""Runs each Pallas kernel on this device, and compares it with the XLA path."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from brojax import ops
+
+TOLERANCE = 0.02  # On norm(error) / norm(reference). Rounding to bfloat16 gives about 0.004.
+
+
+class Trial(NamedTuple):
+    name: str
+    op: Callable[..., Any]  # Takes the operands, and `implementation`.
+    shapes: tuple[tuple[int, ...], ...]
+
+
+class Outcome(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+
+def check_kernels() -> Iterator[Outcome]:
+    for trial in TRIALS:
+        try:
+            error = largest_error(trial)
+        except Exception as failure:  # A kernel that does not compile is a finding too.
+            yield Outcome(trial.name, False, str(failure).strip().partition("\n")[0])
+        else:
+            yield Outcome(trial.name, error <= TOLERANCE, f"error {error:.4f}")
+
+
+def largest_error(trial: Trial) -> float:
+    """Over the outputs and gradients: the kernel in bfloat16 against XLA in float32."""
+    rng = np.random.default_rng(0)
+    operands = [rng.standard_normal(shape).astype(jnp.bfloat16) for shape in trial.shapes]
+    actual = results(trial, "pallas", operands)
+    with jax.default_matmul_precision("highest"):
+        expected = results(trial, "xla", [x.astype(np.float32) for x in operands])
+    errors = [
+        np.linalg.norm(np.asarray(a, np.float32) - b) / np.linalg.norm(b)
+        for a, b in zip(actual, expected, strict=True)
+    ]
+    return float(np.max(errors))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def results(trial: Trial, implementation: str, operands: list[Any]) -> list[jax.Array]:
+    out, backward = jax.vjp(functools.partial(trial.op, implementation=implementation), *operands)
+    cotangent = jax.tree.map(
+        lambda y: jnp.sin(jnp.arange(y.size)).reshape(y.shape).astype(y.dtype), out
+    )
+    return jax.tree.leaves((out, backward(cotangent)))
+
+
+def _packed(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
+    at = np.arange(q.shape[1])[None]
+    masks = {"segment_ids": at // 170, "key_mask": at % 7 != 3}
+    return ops.attention(q, k, v, causal=True, window=150, **masks, **options)
+
+
+def _biased(q: Any, k: Any, v: Any, bias: Any, **options: Any) -> jax.Array:
+    return ops.attention(q, k, v, bias=bias, softcap=5.0, **options)
+
+
+def _varlen(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
+    bounds = np.array([0, 37, 37, 250, 290])
+    return ops.varlen_attention(q, k, v, bounds, bounds, **options)
+
+
+def _decode(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
+    return ops.decode_attention(q, k, v, np.array([700, 5]), **options)
+
+
+def _rel_pos(q: Any, k: Any, v: Any, rows: Any, columns: Any, **options: Any) -> jax.Array:
+    return ops.rel_pos_attention(q, k, v, rows / 16, columns / 16, **options)
+
+
+def _delta_rule(op: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+    q, k, v, decay, beta, state = operands
+    log_decay, beta = ops.delta_gates(decay, beta, jnp.full(v.shape[2], -2.0))
+    state = state.astype(jnp.float32)
+    return op(q, k / 16, v, log_decay, beta, initial_state=state, **options)
+
+
+def _heads(length: int, size: int) -> tuple[tuple[int, ...], ...]:
+    return (1, length, 2, size), (1, length, 1, size), (1, length, 1, size)
+
+
+def _grid(rows: int, columns: int, size: int) -> tuple[tuple[int, ...], ...]:
+    return *[(1, rows, columns, 1, size)] * 3, (2 * rows - 1, size), (2 * columns - 1, size)
+
+
+def _recurrence(length: int) -> tuple[tuple[int, ...], ...]:
+    values, keys, _ = _heads(length, 128)
+    return keys, keys, values, (1, length, 2), (1, length, 2), (1, 2, 128, 128)
+
+
+def _causal(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
+    return ops.attention(q, k, v, causal=True, **options)
+
+
+# Long enough for every pipeline to wrap round, and no multiple of a tile.
+TRIALS = (
+    *(Trial(f"causal attention, head size {d}", _causal, _heads(700, d)) for d in (64, 128, 256)),
+    Trial("packed, windowed and masked attention", _packed, _heads(300, 128)),
+    Trial("attention with a bias and a softcap", _biased, (*_heads(200, 64), (1, 2, 200, 200))),
+    Trial("varlen attention", _varlen, ((300, 2, 80),) * 3),
+    Trial("decode attention", _decode, ((2, 1, 4, 128), (2, 1024, 1, 128), (2, 1024, 1, 128))),
+    Trial("rel-pos attention, windowed", _rel_pos, _grid(14, 14, 80)),
+    Trial("rel-pos attention, global", _rel_pos, _grid(8, 64, 64)),
+    Trial(
+        "gated delta rule", functools.partial(_delta_rule, ops.gated_delta_rule), _recurrence(300)
+    ),
+    Trial(
+        "gated delta rule step",
+        functools.partial(_delta_rule, ops.gated_delta_rule_step),
+        _recurrence(1),
+    ),
+)

@@ -1,0 +1,59 @@
+"""Writes tiny checkpoints with transformers, and compares brojax with it on them."""
+
+import jax
+import numpy as np
+import torch
+from safetensors.numpy import load_file
+
+import brojax
+from tests.support import assert_close, relative_error
+
+
+def randomised(model, seed=0):
+    """Give every weight a random value, norms and biases included."""
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.15 * torch.randn_like(weight))
+    return model.eval()
+
+
+def as_torch(arrays):
+    tensors = {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
+    return {name: t.long() if t.dtype == torch.int32 else t for name, t in tensors.items()}
+
+
+def assert_same_gradients(gradients, reference, folder, tolerance=1e-4):
+    """Compare by name on disk: each library saves its gradients as if they were weights.
+
+    `reference` has had its backward pass, and loses its weights.
+    """
+    brojax.save(gradients, folder / "ours")
+    with torch.no_grad():
+        for weight in reference.parameters():
+            weight.copy_(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+    reference.save_pretrained(folder / "theirs")
+    ours, theirs = (load_file(folder / name / "model.safetensors") for name in ("ours", "theirs"))
+    assert ours.keys() == theirs.keys()
+    # Some true gradients vanish, such as that of a key's bias, and leave only rounding noise.
+    noise = 1e-6 * max(np.abs(gradient).max() for gradient in theirs.values())
+    for name, expected in theirs.items():
+        error = relative_error(ours[name], expected)
+        assert error <= tolerance or np.abs(ours[name] - expected).max() <= noise, (name, error)
+
+
+def assert_same_logits_and_gradients(model, reference, arrays, folder):
+    """`arrays` hold `attention_mask`. The targets are the real tokens that follow real ones."""
+    real = arrays["attention_mask"].astype(bool)
+    arrays = arrays | {"labels": np.where(real & np.roll(real, 1, 1), arrays["input_ids"], -100)}
+    expected = reference(**as_torch(arrays))
+    expected.loss.backward()
+
+    @jax.jit
+    def run(model, batch):
+        return model(**batch), jax.value_and_grad(lambda model: model.loss(**batch))(model)
+
+    logits, (loss, gradients) = run(model, model.prepare(**arrays))
+    assert_close(np.asarray(logits)[real], expected.logits.detach().numpy()[real], 1e-5)
+    assert_close(loss, expected.loss.item(), 1e-5)
+    assert_same_gradients(gradients, reference, folder)
