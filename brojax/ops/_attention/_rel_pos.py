@@ -4,6 +4,7 @@ The position term of a score is `q·table_h[dy] + q·table_w[dx]`. So each query
 per row of keys and one per column, which the core adds to the scores a tile at a time.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -116,17 +117,25 @@ def _offsets(table: Array) -> np.ndarray:
 
 def _position_terms(q: Array, table: Array, axis: str) -> Float[Array, "B H T side"]:
     pairs = table.astype(q.dtype)[_offsets(table)]
-    terms = jnp.einsum(f"byxhd,{axis}kd->bhyxk", q, pairs, preferred_element_type=jnp.float32)
-    batch, heads, rows, columns, side = terms.shape
-    return terms.reshape(batch, heads, rows * columns, side)
+    terms = _einsum(f"byxhd,{axis}kd->{_leading(axis)}k", q, pairs)
+    return _as_sequence(jnp.einsum(f"{_leading(axis)}k->byxhk", terms)).swapaxes(1, 2)
 
 
 def _position_terms_backward(q: Array, table: Array, axis: str, g: Array) -> tuple[Array, Array]:
     pairs = table.astype(q.dtype)[_offsets(table)]
-    g = g.astype(q.dtype).reshape(*g.shape[:2], *q.shape[1:3], -1)
-    dq = jnp.einsum(f"bhyxk,{axis}kd->byxhd", g, pairs, preferred_element_type=jnp.float32)
-    dpairs = jnp.einsum(f"bhyxk,byxhd->{axis}kd", g, q, preferred_element_type=jnp.float32)
-    return dq, jnp.zeros(table.shape, jnp.float32).at[_offsets(table)].add(dpairs)
+    g = g.astype(q.dtype).swapaxes(1, 2).reshape(*q.shape[:-1], -1)
+    dq = _einsum(f"byxhk,{axis}kd->{_leading(axis)}d", g, pairs)
+    dpairs = _einsum(f"byxhk,byxhd->{axis}kd", g, q)
+    dtable = jnp.zeros(table.shape, jnp.float32).at[_offsets(table)].add(dpairs)
+    return jnp.einsum(f"{_leading(axis)}d->byxhd", dq), dtable
+
+
+def _leading(axis: str) -> str:
+    """The order in which a product that is batched over `axis` comes out without a transpose."""
+    return axis + "byxh".replace(axis, "")
+
+
+_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def rel_pos_self_attention(

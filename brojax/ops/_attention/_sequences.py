@@ -107,8 +107,9 @@ def _attention(
         key_mask=key_mask,
         segment_ids=segment_ids,
     )
+    span = min(window or keys, keys - q.shape[1] // 2) if causal else window
     return attend(
-        q, k, v, visibility, scoring, op="attention", implementation=implementation, span=window
+        q, k, v, visibility, scoring, op="attention", implementation=implementation, span=span
     )
 
 

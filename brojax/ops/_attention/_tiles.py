@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+# Scores and keys of one tile: few enough to stay in cache, and enough to keep the cores busy.
+_CPU_TILE_ELEMENTS = 2**20
+
 
 class TileShape(NamedTuple):
     """`batch` and `key_heads` divide their axes. The last tile of queries or keys may overlap."""
@@ -24,25 +27,27 @@ def on_cpu() -> bool:
 
 
 def tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], span: int | None) -> TileShape:
-    """`span` is about how many keys a query sees, where that is known to be few."""
-    batch, queries, heads, _ = q_shape
+    """`span` is about how many keys a query sees, or None for all. Wider tiles would waste work."""
+    batch, queries, heads, head_size = q_shape
     _, keys, key_heads, _ = k_shape
-    side = 256 if on_cpu() else 512
-    if span is not None:
-        side = min(side, max(64, span))
-    tile_queries, tile_keys = _even_part(queries, side), _even_part(keys, side)
     if not on_cpu():
-        return TileShape(batch, key_heads, tile_queries, tile_keys)
-    room = 256 * 512 // (heads // key_heads * tile_queries * tile_keys)
-    tile_heads = _largest_divisor(key_heads, room)
+        side = min(max(span or keys, 128), 512)
+        return TileShape(batch, key_heads, _even_part(queries, side), _even_part(keys, side))
+    # A few queries are a decoding step, which should read little beyond the cache's filled part.
+    side = min(max(span or keys, 64), 256 if queries > 16 else 128)
+    queries, keys = _even_part(queries, side), _even_part(keys, side)
+    room = _CPU_TILE_ELEMENTS // ((heads // key_heads * queries + head_size) * keys)
+    key_heads = _largest_divisor(key_heads, room)
     # A loop over a batch that is split between devices would gather it on each of them.
     if jax.device_count() == 1:
-        batch = _largest_divisor(batch, room // tile_heads)
-    return TileShape(batch, tile_heads, tile_queries, tile_keys)
+        batch = _largest_divisor(batch, room // key_heads)
+    return TileShape(batch, key_heads, queries, keys)
 
 
 def _even_part(size: int, at_most: int) -> int:
-    return math.ceil(size / math.ceil(size / at_most))
+    """Parts of about one size overlap least. Multiples of 16 fill whole vector registers."""
+    parts = math.ceil(size / at_most)
+    return min(16 * math.ceil(size / parts / 16), size)
 
 
 def _largest_divisor(size: int, at_most: int) -> int:

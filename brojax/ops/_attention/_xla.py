@@ -38,15 +38,15 @@ def forward(
     walk = _Walk(q, k, visibility, scoring, span)
 
     def attend(tile: Tile, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        queries = walk.read_queries(tile, q)
+        queries = _read(tile, q, _QUERIES)
 
         def take_in(tile: Tile, visible: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
             peak, total, weighted = running
-            scores, _ = walk.scores(tile, visible, queries, walk.read_keys(tile, k))
+            scores, _ = walk.scores(tile, visible, queries, _read(tile, k, _KEYS))
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             total = decay * total + weights.sum(-1, keepdims=True)
-            weighted = decay * weighted + _weigh_keys(weights, walk.read_keys(tile, v))
+            weighted = decay * weighted + _weigh_keys(weights, _read(tile, v, _KEYS))
             return new_peak, total, weighted
 
         total = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
@@ -82,14 +82,14 @@ def backward(
     walk = _Walk(q, k, visibility, scoring, span)
 
     def differentiate(tile: Tile, grads: tuple) -> tuple:
-        queries, dout = walk.read_queries(tile, q), walk.read_queries(tile, g)
+        queries, dout = _read(tile, q, _QUERIES), _read(tile, g, _QUERIES)
         tile_lse = tile.read(lse, "B H T")[..., None]
         # Σ P·dP over all keys is g·out, which needs no pass over them.
-        mean_dweight = (dout.astype(jnp.float32) * walk.read_queries(tile, out)).sum(-1)[..., None]
+        mean_dweight = (_read(tile, out, _QUERIES).astype(jnp.float32) * dout).sum(-1)[..., None]
 
         def take_in(tile: Tile, visible: Array, grads: tuple) -> tuple:
             dqueries, dk, dv, dscoring = grads
-            keys, values = walk.read_keys(tile, k), walk.read_keys(tile, v)
+            keys, values = _read(tile, k, _KEYS), _read(tile, v, _KEYS)
             scores, slope = walk.scores(tile, visible, queries, keys)
             weights = jnp.exp(scores - tile_lse)
             dscores = weights * (_products(dout, values) - mean_dweight)
@@ -97,8 +97,8 @@ def backward(
             dproducts = jnp.where(weights == 0, 0, dscores * slope)
             return (
                 dqueries + _weigh_keys(dproducts, keys),
-                tile.add(dk, _KEYS, _weigh_queries(dproducts, queries, keys.shape[2])),
-                tile.add(dv, _KEYS, _weigh_queries(weights, dout, keys.shape[2])),
+                tile.add(dk, _KEYS, _weigh_queries(dproducts, queries, keys.shape[1])),
+                tile.add(dv, _KEYS, _weigh_queries(weights, dout, keys.shape[1])),
                 _add_bias_gradients(tile, dscoring, dscores),
             )
 
@@ -123,7 +123,6 @@ class _Walk:
         self.columns = 1 if scoring.column_bias is None else scoring.column_bias.shape[-1]
         shape = _tiles.tile_shape(q.shape, k.shape, span)
         self.shape = shape._replace(keys=math.ceil(shape.keys / self.columns) * self.columns)
-        self.dtype = jnp.float32 if _tiles.on_cpu() else q.dtype
 
     def over_queries(self, visit: Callable[[Tile, Carry], Carry], carry: Carry) -> Carry:
         batch, queries, heads, _ = self.q.shape
@@ -139,6 +138,7 @@ class _Walk:
                 "H": (h * tile_heads, tile_heads),
                 "Hkv": (h * shape.key_heads, shape.key_heads),
                 "T": (jnp.minimum(t * shape.queries, queries - shape.queries), shape.queries),
+                # The last tile is moved back to fit. Its queries before this start are repeats.
                 "new": (t * shape.queries, shape.queries),
             }
             return visit(Tile(ranges), carry)
@@ -153,7 +153,7 @@ class _Walk:
         carry: Carry,
         once: bool = False,
     ) -> Carry:
-        """Visit the keys between the tile's bounds. `once` hides queries of the tile before."""
+        """Visit the keys between the tile's bounds. With `once`, repeated queries see nothing."""
         visibility, keys, size = self.visibility, self.k.shape[1], self.shape.keys
         first, last = tile.read(visibility.first, "B T"), tile.read(visibility.last, "B T")
         if once:
@@ -176,12 +176,6 @@ class _Walk:
         steps = (highest - lowest + size) // size
         return lax.fori_loop(jnp.int32(0), steps, step, vary_like(carry, self.q))
 
-    def read_queries(self, tile: Tile, x: Array) -> Float[Array, "B H T D"]:
-        return tile.read(x, _QUERIES).swapaxes(1, 2).astype(self.dtype)
-
-    def read_keys(self, tile: Tile, x: Array) -> Float[Array, "B S Hkv D"]:
-        return tile.read(x, _KEYS).astype(self.dtype)
-
     def scores(
         self, tile: Tile, visible: Array, queries: Array, keys: Array
     ) -> tuple[Float[Array, "B H T S"], Array | float]:
@@ -195,9 +189,26 @@ class _Walk:
         if "bias" in biases:
             scores += biases["bias"].astype(jnp.float32)
         if "row_bias" in biases:
-            grid = biases["row_bias"][..., None] + biases["column_bias"][..., None, :]
-            scores += grid.reshape(scores.shape)
-        return jnp.where(visible, scores, -jnp.inf), slope
+            # With the keys flat, XLA would divide each index by the grid's width, unvectorised.
+            scores, visible = (_as_grid(x, self.columns) for x in (scores, visible))
+            scores += biases["row_bias"][..., None] + biases["column_bias"][..., None, :]
+        scores = _stored(jnp.where(visible, scores, -jnp.inf))
+        return scores.reshape(*queries.shape[:-1], -1), slope
+
+
+def _read(tile: Tile, x: Array, axes: str) -> Float[Array, "B heads tokens D"]:
+    """A tile of q, k or v with its heads first, in the dtype that this device multiplies best."""
+    part = tile.read(x, axes).swapaxes(1, 2).astype(jnp.float32 if _tiles.on_cpu() else x.dtype)
+    return _stored(part.reshape(len(part), -1)).reshape(part.shape)
+
+
+def _stored(x: Array) -> Array:
+    """Have a CPU compute x once and as it is shaped, and not again inside each of its uses."""
+    return lax.optimization_barrier(x) if _tiles.on_cpu() else x
+
+
+def _as_grid(x: Float[Array, "B H T S"], columns: int) -> Float[Array, "B H T rows columns"]:
+    return x.reshape(*x.shape[:-1], -1, columns)
 
 
 def _biases(scoring: Scoring) -> dict[str, Array]:
@@ -209,23 +220,23 @@ def _add_bias_gradients(tile: Tile, dscoring: Scoring, dscores: Array) -> Scorin
     if dscoring.bias is not None:
         parts["bias"] = sum_to_shape(dscores, tile.read(dscoring.bias, _BIAS_AXES["bias"]).shape)
     if dscoring.column_bias is not None:
-        grid = dscores.reshape(*dscores.shape[:-1], -1, dscoring.column_bias.shape[-1])
+        grid = _as_grid(dscores, dscoring.column_bias.shape[-1])
         parts |= {"row_bias": grid.sum(-1), "column_bias": grid.sum(-2)}
     sums = {n: tile.add(x, _BIAS_AXES[n], parts[n]) for n, x in _biases(dscoring).items()}
     return dataclasses.replace(dscoring, **sums)
 
 
 def _products(
-    queries: Float[Array, "B H T D"], keys: Float[Array, "B S Hkv D"]
+    queries: Float[Array, "B H T D"], keys: Float[Array, "B Hkv S D"]
 ) -> Float[Array, "B H T S"]:
-    products = _einsum("bhtd,bshd->bhts", _stack_groups(queries, keys.shape[2]), keys)
+    products = _einsum("bhtd,bhsd->bhts", _stack_groups(queries, keys.shape[1]), keys)
     return products.reshape(*queries.shape[:-1], -1)
 
 
 def _weigh_keys(
-    weights: Float[Array, "B H T S"], keys: Float[Array, "B S Hkv D"]
+    weights: Float[Array, "B H T S"], keys: Float[Array, "B Hkv S D"]
 ) -> Float[Array, "B H T D"]:
-    sums = _einsum("bhts,bshd->bhtd", _stack_groups(weights, keys.shape[2]), keys)
+    sums = _einsum("bhts,bhsd->bhtd", _stack_groups(weights, keys.shape[1]), keys)
     return sums.reshape(*weights.shape[:-1], -1)
 
 
