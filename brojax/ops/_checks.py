@@ -57,6 +57,10 @@ class Checks:
         self._dtype(name, x, jnp.integer, "an integer dtype")
         self.shape(name, x, axes)
 
+    def complexes(self, name: str, x: Any, axes: str = "...") -> None:
+        self._dtype(name, x, jnp.complexfloating, "a complex dtype")
+        self.shape(name, x, axes)
+
     def same_dtype(self, **operands: Any) -> None:
         (first, dtype), *others = ((name, jnp.result_type(x)) for name, x in operands.items())
         for name, other in others:

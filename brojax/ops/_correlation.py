@@ -108,7 +108,7 @@ def kernel_gradient(x: Array, g: Array, shape: Sizes, geometry: Geometry) -> Arr
     )
 
 
-def tap_views(x: Array, taps: Sizes, geometry: Geometry) -> Iterator[Array]:
+def tap_views(x: Array, taps: Sizes, geometry: Geometry, fill: float = 0) -> Iterator[Array]:
     """For each tap, in row-major order, the inputs that it meets: `[B, *output size, C_in]`."""
     outputs = geometry.output_size(x.shape[1:-1], taps)
     for tap in itertools.product(*map(range, taps)):
@@ -119,7 +119,7 @@ def tap_views(x: Array, taps: Sizes, geometry: Geometry) -> Iterator[Array]:
             needed = span(outputs[axis], geometry.stride[axis])
             high = needed - low - span(x.shape[1 + axis], geometry.spacing[axis])
             edges.append((low, high, geometry.spacing[axis] - 1))
-        view = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        view = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
         yield lax.slice(view, (0,) * x.ndim, view.shape, (1, *geometry.stride, 1))
 
 

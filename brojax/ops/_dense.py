@@ -21,20 +21,24 @@ def linear(
     return _linear(x, w, b)
 
 
-def _linear_forward(x: Array, w: Array, b: Array | None) -> tuple[Array, tuple[Array, Array]]:
+def project(x: Array, w: Array, b: Array | None = None) -> Array:
+    """`x @ w + b`, multiplied in the dtype of x and summed in float32."""
     y = jnp.matmul(x, w.astype(x.dtype), preferred_element_type=jnp.float32)
-    return (y if b is None else y + b).astype(x.dtype), (x, w)
+    return y if b is None else y + b
 
 
-def _linear_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array, Array]:
+def _linear_forward(x: Array, w: Array, b: Array | None) -> tuple[Array, tuple[Array, Array]]:
+    return project(x, w, b).astype(x.dtype), (x, w)
+
+
+def linear_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array, Array]:
     x, w = saved
     batch = tuple(range(x.ndim - 1))
-    dx = jnp.matmul(g, w.astype(g.dtype).T, preferred_element_type=jnp.float32)
     dw = lax.dot_general(x, g, ((batch, batch), ((), ())), preferred_element_type=jnp.float32)
-    return dx, dw, sum_to_shape(g, w.shape[1:])
+    return project(g, w.T), dw, sum_to_shape(g, w.shape[1:])
 
 
-_linear = define_op(_linear_forward, _linear_backward)
+_linear = define_op(_linear_forward, linear_backward)
 
 
 def matmul(
@@ -52,8 +56,7 @@ def matmul(
 
 
 def _matmul_forward(a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
-    y = jnp.matmul(a, b.astype(a.dtype), preferred_element_type=jnp.float32)
-    return y.astype(a.dtype), (a, b)
+    return project(a, b).astype(a.dtype), (a, b)
 
 
 def _matmul_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
