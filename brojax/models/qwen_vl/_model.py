@@ -1,0 +1,86 @@
+"""The language model, with the tower's features in place of its image and video tokens."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from brojax import ops
+from brojax.models._settings import Settings
+from brojax.models.decoder import Embedded, LanguageModel
+from brojax.models.qwen_vl._config import QwenVLConfig, read_config
+from brojax.models.qwen_vl._patches import Patches, bucket
+from brojax.models.qwen_vl._tower import VisionTower
+
+
+class QwenVL(LanguageModel):
+    """A language model that also sees. `visual` is its vision tower.
+
+    Beside the text, `prepare` takes `pixel_values` and `image_grid_thw`, and for video
+    `pixel_values_videos`, `video_grid_thw` and `second_per_grid_ts`, all as in transformers.
+    """
+
+    config: QwenVLConfig
+
+    def __init__(
+        self, config: QwenVLConfig, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(config, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+        self.visual = VisionTower(config.vision, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+
+    def _embed(self, input_ids: Int[Array, "B T"], **inputs: Any) -> Embedded:
+        text = super()._embed(input_ids)
+        if not inputs:
+            return text
+        if unknown := [name for name in inputs if not name.startswith("_")]:
+            raise TypeError(f"the model got {unknown[0]}; pass it what model.prepare returns")
+        patches = Patches(*(inputs[f"_{name}"] for name in Patches._fields))
+        cells = inputs["_cells"]
+        seen, *inner = (ops.embedding(y, jnp.maximum(cells, 0)) for y in self.visual(patches))
+        is_visual = cells[..., None] >= 0
+        turns_with = np.equal.outer(range(3), self.config.position_axes)[None, None]
+        return Embedded(
+            jnp.where(is_visual, seen, text.x),
+            jnp.where(turns_with, inputs["_positions"][..., None], 0).sum(-2),
+            tuple(jnp.where(is_visual, y, 0) for y in inner),
+        )
+
+    def _prompt_pieces(self, batch: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+        """A prompt with images stays whole, so that the tower runs once. Its text is padded."""
+        if "_cells" not in batch:
+            if unprepared := batch.keys() - {"input_ids", "attention_mask"}:
+                raise TypeError(
+                    f"generate got {min(unprepared)}; pass it what model.prepare returns"
+                )
+            yield from super()._prompt_pieces(batch)
+            return
+        length = batch["input_ids"].shape[1]
+        width = bucket(length, doubling_up_to=512, least=64)
+        piece = {"attention_mask": np.ones_like(batch["input_ids"])} | batch
+        for name in ("input_ids", "attention_mask", "_positions", "_cells"):
+            padding = [(0, 0), (0, width - length), (0, 0)][: piece[name].ndim]
+            piece[name] = np.pad(piece[name], padding)
+        yield piece
+
+    @classmethod
+    def _read_config(cls, settings: Settings) -> QwenVLConfig:
+        return read_config(settings)
+
+    def _prefixes(self) -> tuple[dict[str, str], ...]:
+        """The tower and the decoder lie either side by side, or both under `model`."""
+        vision, older = self.config.vision, self.config.model_type in ("qwen2_vl", "qwen2_5_vl")
+        if older:
+            tower = {"merger.norm": "merger.ln_q", "merger.fc1": "merger.mlp.0"}
+            tower["merger.fc2"] = "merger.mlp.2"
+        else:
+            mlps = [f"blocks.{i}.mlp" for i in range(vision.depth)]
+            mlps += [f"deepstack_merger_list.{i}" for i in range(len(vision.deepstack_blocks))]
+            tower = {f"{mlp}.fc": f"{mlp}.linear_fc" for mlp in (*mlps, "merger")}
+        flat = {f"visual.{path}": f"visual.{name}" for path, name in (tower | {"": ""}).items()}
+        nested = {path: f"model.{name}" for path, name in flat.items()}
+        nested["model."] = "model.language_model."
+        return (flat, nested) if older else (nested, flat)

@@ -1,0 +1,96 @@
+"""Tiny configs of each generation of Qwen-VL, and prompts with images and videos in them."""
+
+import numpy as np
+
+IMAGE, VIDEO = 96, 97
+PATCH_VALUES = 3 * 2 * 2 * 2
+
+_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO}
+# A small theta makes every rotary pair turn within a short prompt.
+_TEXT = {
+    "vocab_size": 100,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "rope_theta": 10.0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_QWEN2 = _TOKENS | _TEXT | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+_INTERLEAVED = {"rope_type": "default", "rope_theta": 10.0, "mrope_section": [4, 2, 2]}
+_QWEN3_TEXT = _TEXT | {"head_dim": 16, "rope_parameters": _INTERLEAVED}
+_HYBRID_TEXT = _QWEN3_TEXT | {
+    "rope_parameters": _INTERLEAVED | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5},
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+_TOWER = {"depth": 2, "num_heads": 2, "patch_size": 2}
+_LATER_TOWER = _TOWER | {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32}
+_QWEN3_TOWER = _LATER_TOWER | {"num_position_embeddings": 25}
+_WINDOWS = {"window_size": 8, "fullatt_block_indexes": [1], "tokens_per_second": 3}
+
+CONFIGS = {
+    name: {"model_type": name, **config}
+    for name, config in {
+        "qwen2_vl": _QWEN2
+        | {"vision_config": _TOWER | {"embed_dim": 16, "hidden_size": 32, "mlp_ratio": 2}},
+        "qwen2_5_vl": _QWEN2
+        | {"tie_word_embeddings": True, "vision_config": _LATER_TOWER | _WINDOWS},
+        "qwen3_vl": _TOKENS
+        | {
+            "text_config": _QWEN3_TEXT,
+            "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
+        },
+        "qwen3_5": _TOKENS
+        | {"tie_word_embeddings": True, "text_config": _HYBRID_TEXT, "vision_config": _QWEN3_TOWER},
+        "qwen3_5_moe": _TOKENS
+        | {"text_config": _HYBRID_TEXT | _EXPERTS, "vision_config": _QWEN3_TOWER},
+    }.items()
+}
+
+
+def prompts(*rows, left=(), timestamps=False, seed=0):
+    """A processor's arrays. A row lists counts of text tokens, images and videos.
+
+    An image is `(rows, columns)` in patches, and a video `(frames, rows, columns)`. The rows whose
+    numbers are in `left` are padded on the left.
+    """
+    rng, grids = np.random.default_rng(seed), {IMAGE: [], VIDEO: []}
+
+    def tokens(part):
+        if isinstance(part, int):
+            return list(rng.integers(3, IMAGE, part))
+        kind, grid = (IMAGE, (1, *part)) if len(part) == 2 else (VIDEO, part)
+        grids[kind].append(grid)
+        stamp = [5] if timestamps and kind == VIDEO else []
+        return (stamp + [kind] * (grid[1] * grid[2] // 4)) * grid[0]
+
+    rows = [[token for part in row for token in tokens(part)] for row in rows]
+    ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for number, row in enumerate(rows):
+        ids[number, slice(-len(row), None) if number in left else slice(len(row))] = row
+    arrays = {
+        "input_ids": ids,
+        "attention_mask": (ids > 0).astype(np.int64),
+        "mm_token_type_ids": (ids == IMAGE) + 2 * (ids == VIDEO),
+    }
+    for kind, pixels, name in (
+        (IMAGE, "pixel_values", "image"),
+        (VIDEO, "pixel_values_videos", "video"),
+    ):
+        if grids[kind]:
+            arrays[f"{name}_grid_thw"] = np.array(grids[kind])
+            patches = np.prod(grids[kind], axis=1).sum()
+            arrays[pixels] = rng.standard_normal((patches, PATCH_VALUES), np.float32)
+    return arrays
