@@ -1,0 +1,5 @@
+"""The train step and loop."""
+
+from brojax.training._loop import train
+
+__all__ = ["train"]

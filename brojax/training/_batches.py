@@ -1,0 +1,90 @@
+"""Reads batches in one order from whatever `train` is given as data."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+
+class Batches:
+    """An endless stream of batches, which can start at any place in it."""
+
+    def __init__(self, data: Any) -> None:
+        require_batches("data", data)
+        self.data = data
+        self._stream = self._from(0)
+        self._first = next(self._stream)
+
+    def starting_at(self, index: int) -> Iterator[Any]:
+        if index and (callable(self.data) or _is_indexed(self.data)):
+            return self._from(index)
+        return itertools.islice(itertools.chain([self._first], self._stream), index, None)
+
+    def fingerprint(self) -> str:
+        """Covers all of brojax's own data and of a list. Of other data, the first batch."""
+        if known := getattr(self.data, "_fingerprint", None):
+            return known
+        digest = hashlib.sha256(str(_is_indexed(self.data) and len(self.data)).encode())
+        seen = self.data if isinstance(self.data, list | tuple) else self._first
+        for leaf in jax.tree.leaves(seen):
+            array = np.asarray(as_numbers(leaf))
+            digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        return digest.hexdigest()
+
+    def _from(self, start: int) -> Iterator[Any]:
+        data = self.data
+        if _is_indexed(data):
+            if not len(data):
+                raise ValueError("train: data holds no batch")
+            yield from (data[index % len(data)] for index in itertools.count(start))
+        elif callable(data):
+            yield from map(data, itertools.count(start))
+        read = 0
+        while True:
+            before = read
+            for batch in data:
+                read += 1
+                yield batch
+            if read == before:
+                raise ValueError(
+                    f"train: data ran out after {read} batches; pass a list of batches, which is "
+                    "repeated, or take fewer steps"
+                )
+
+
+def require_batches(name: str, data: Any) -> None:
+    if isinstance(data, Mapping | str | bytes | np.ndarray | jax.Array):
+        raise TypeError(
+            f"train: {name} is a {type(data).__name__}; it needs to hold batches, as [batch] does"
+        )
+
+
+def finite(data: Any) -> Any:
+    """Held-out batches, in a form that can be read once for each evaluation."""
+    require_batches("eval_data", data)
+    return list(data) if isinstance(data, Iterator) else data
+
+
+def size_of(batch: Any) -> tuple[str, int]:
+    """The unit of throughput, and how many of them the batch holds. Padding does not count."""
+    if isinstance(batch, Mapping) and "input_ids" in batch:
+        real = np.ones(np.shape(batch["input_ids"]), bool)
+        real &= np.asarray(batch.get("attention_mask", 1)) != 0
+        real &= np.asarray(batch.get("segment_ids", 0)) >= 0
+        return "tokens", int(real.sum())
+    return "examples", next((np.shape(x)[0] for x in jax.tree.leaves(batch) if np.ndim(x)), 1)
+
+
+def is_key(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def as_numbers(array: Any) -> Any:
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def _is_indexed(data: Any) -> bool:
+    return hasattr(data, "__getitem__") and hasattr(data, "__len__")

@@ -1,0 +1,84 @@
+"""Tells whether a run is being resumed with the model and the data that began it."""
+
+import hashlib
+import weakref
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from brojax.checkpoint._folder import CONFIG
+from brojax.models._pretrained import Pretrained
+from brojax.training._step import Learner, Named, values
+
+Identity = dict[str, Any]
+
+# A model that this process has trained is still the model that its run began with.
+_began_as: weakref.WeakKeyDictionary[Any, Named] = weakref.WeakKeyDictionary()
+
+
+def identify(learner: Learner, data: str, accumulate: int) -> Identity:
+    model = learner.model
+    config = model._origin.file(CONFIG) if isinstance(model, Pretrained) else None
+    weights = named_leaves(values(learner.trained | learner.frozen))
+    with learner.placement.active():
+        samples = {name: _sample(weight).tolist() for name, weight in weights.items()}
+    return {
+        "data": data,
+        "accumulate": accumulate,
+        "config": config and hashlib.sha256(config).hexdigest(),
+        "shapes": _shapes(values(learner.variables)),
+        "trained": sorted(learner.trained),
+        "optimizer": _shapes(learner.optimizer_state),
+        "samples": samples,
+    }
+
+
+def remember(model: Any, identity: Identity) -> None:
+    _began_as[model] = identity["samples"]
+
+
+def difference(began: Identity, now: Identity, model: Any) -> str | None:
+    """What the run began with that it does not have now, if anything."""
+    if name := _first_difference(began["shapes"], now["shapes"]):
+        old, new = (side["shapes"].get(name, "absent") for side in (began, now))
+        return f"another model: {name} was {old} and is {new}"
+    if began["config"] != now["config"]:
+        return f"another model: {CONFIG} differs"
+    if changed := set(began["trained"]) ^ set(now["trained"]):
+        return f"another choice of weights to train, such as {min(changed)}"
+    for name, sample in began["samples"].items():
+        continued = name in began["trained"] and _began_as.get(model) == began["samples"]
+        # Random initial weights differ in their last bits from one kind of device to another.
+        if not (continued or np.allclose(now["samples"][name], sample, 1e-5, 1e-8, equal_nan=True)):
+            return f"another model: {name} had other values"
+    if began["data"] != now["data"]:
+        return "other data, or the same data in other batches"
+    if began["accumulate"] != now["accumulate"]:
+        return f"accumulate at {began['accumulate']}, and now it is {now['accumulate']}"
+    return "another optimiser" if began["optimizer"] != now["optimizer"] else None
+
+
+def named_leaves(tree: Any) -> Named:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _shapes(tree: Any) -> dict[str, list[int]]:
+    return {name: list(leaf.shape) for name, leaf in named_leaves(tree).items()}
+
+
+def _first_difference(old: Named, new: Named) -> str | None:
+    return min((name for name in old | new if old.get(name) != new.get(name)), default=None)
+
+
+@jax.jit
+def _sample(weight: jax.Array) -> jax.Array:
+    if not weight.size:
+        return jnp.zeros(0)
+    weight = jnp.atleast_1d(weight)
+    places = np.linspace(0, weight.size - 1, 4).astype(np.int64)
+    return weight[np.unravel_index(places, weight.shape)].real.astype(jnp.float32)

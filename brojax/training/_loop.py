@@ -1,0 +1,221 @@
+"""The training loop."""
+
+import contextlib
+import itertools
+import math
+import numbers
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+
+from brojax.checkpoint._folder import Source
+from brojax.ops._checks import Checks
+from brojax.training._batches import Batches, finite, size_of
+from brojax.training._identity import identify
+from brojax.training._progress import Display, Record
+from brojax.training._run_folder import opened
+from brojax.training._step import Learner, LossFn
+
+_MOST_NON_FINITE_STEPS = 10
+_NOT_FINITE, _NO_TARGETS = "its loss or gradient is not finite", "it has no targets"
+
+
+def train(
+    model: nnx.Module,
+    data: Iterable[Any] | Callable[[int], Any],
+    *,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    loss_fn: LossFn | None = None,
+    trainable: nnx.filterlib.Filter = nnx.Param,
+    out: Source | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    accumulate: int = 1,
+    clip_norm: float | None = None,
+    remat: bool = False,
+    eval_data: Iterable[Any] | None = None,
+    eval_every: int | None = None,
+    save_every: int | None = None,
+    resume: bool = False,
+    callback: Callable[[Record], object] | None = None,
+    progress: bool = True,
+) -> list[Record]:
+    """Train `model` in place, under `jit`, and return a record of each step.
+
+    The weights that train become float32. Steps run as after `model.train()` and held-out batches
+    as after `model.eval()`; random keys and batch statistics are carried along. A step whose loss
+    or gradient is not finite changes nothing, and ten in a row raise `FloatingPointError`.
+
+    A record holds `step`, `loss`, `grad_norm` (before clipping) and `tokens_per_second` or
+    `examples_per_second`; where they apply, `eval_loss`, `skipped` (the reason) and, for an
+    optimiser made by `optax.inject_hyperparams`, `learning_rate`. A value that is not finite is
+    None. With `eval_data`, the first record is of step 0 and holds only the held-out loss.
+
+    Args:
+        data: the batches, each a pytree of arrays. A new shape compiles anew. It is one of:
+            a sequence of batches, such as a list, which is repeated in order;
+            a function from the batch's number (0, 1, 2, ...) to the batch, which should seed
+            any randomness with that number;
+            any other iterable, which is read again when it ends, and is read up to its place
+            when a run resumes.
+        optimizer: any optax optimiser. It sees the weights as a flat dict, by names such as
+            `layers.0.kernel`.
+        steps: the number of updates, those of the run that is resumed included.
+        loss_fn: `loss_fn(model, batch)` returns `(sum, count)`, or a scalar if every batch weighs
+            the same. By default it is `model.loss(**batch)`.
+        trainable: an NNX filter that chooses among the model's `nnx.Param`s. The others have
+            neither gradients nor optimiser state.
+        out: a folder for `metrics.jsonl`, `loss.png` and a checkpoint, which is saved at the end
+            and on Ctrl-C or SIGTERM. One that holds a run is refused, unless `resume` is set.
+        mesh: with the axes `data` and `fsdp`. Batches are split over both, and weights, gradients
+            and optimiser state over `fsdp`. By default, the mesh that the weights are on.
+        accumulate: the batches in one step. Each weighs as much as its count.
+        clip_norm: scale the gradient down to at most this global norm.
+        remat: recompute each block of a brojax model in the backward pass, to save memory. Blocks
+            of your own take `nnx.remat`.
+        eval_data: held-out batches, all read before the first step and after the last.
+        eval_every, save_every: also evaluate, or save, after every so many steps.
+        resume: carry on from the checkpoint in `out`, if it has one. Pass the model as it was at
+            the start, and the same data.
+        callback: called with each record, when the model holds that step's weights. The next step
+            overwrites those arrays, so copy any that you keep.
+        progress: show a progress bar on standard error.
+    """
+    counts = {"steps": steps, "accumulate": accumulate}
+    _check(counts | {"eval_every": eval_every, "save_every": save_every}, clip_norm)
+    if out is None and (resume or save_every):
+        raise ValueError("train: resume and save_every need a folder, and out is None")
+    if eval_data is None and eval_every:
+        raise ValueError("train: eval_every needs held-out batches, and eval_data is None")
+    batches, eval_data = Batches(data), None if eval_data is None else finite(eval_data)
+    learner = Learner(
+        model,
+        optimizer,
+        loss_fn=loss_fn,
+        trainable=trainable,
+        mesh=mesh,
+        clip_norm=clip_norm,
+        remat=remat,
+    )
+
+    with contextlib.ExitStack() as stack:
+        run = None
+        if out is not None:
+            run = stack.enter_context(opened(Path(out).expanduser(), resume=resume))
+        done = run.step if run else 0
+        if done > steps:
+            raise ValueError(f"train: steps is {steps}, and the run in {out} has taken {done}")
+        stack.enter_context(learner)
+        records = []
+        if run:
+            records = run.begin(learner, identify(learner, batches.fingerprint(), accumulate))
+        display = stack.enter_context(Display(done, steps, shown=progress))
+        if done and progress:
+            display.note(f"resumed after step {done}")
+
+        def publish(record: Record) -> None:
+            step = record["step"]
+            if eval_data is not None and (step in (0, steps) or _is_due(step, eval_every)):
+                record["eval_loss"] = _finite_or_none(learner.mean_loss(eval_data))
+            records.append(record)
+            if run:
+                run.record(record)
+            display.show(record)
+            if callback is not None:
+                callback(dict(record))
+
+        if eval_data is not None and not done:
+            publish({"step": 0})
+        signals = stack.enter_context(_deferred_signals())
+        stream = batches.starting_at(done * accumulate)
+        for record in _steps(learner, stream, range(done + 1, steps + 1), accumulate):
+            publish(record)
+            _stop_if_diverged(records, steps)
+            step, stopping = record["step"], bool(signals)
+            # Weights that give no finite loss should not replace a checkpoint that does.
+            regular = _is_due(step, save_every) and record.get("skipped") != _NOT_FINITE
+            if run and (regular or stopping or step == steps):
+                run.save(learner, records)
+            if stopping:
+                display.note(f"stopped after step {step}" + (f", saved in {out}" if run else ""))
+                break
+    if signals:
+        raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+    return records
+
+
+def _steps(
+    learner: Learner, stream: Iterator[Any], steps: range, accumulate: int
+) -> Iterator[Record]:
+    upcoming = list(itertools.islice(stream, accumulate)) if steps else []
+    for step in steps:
+        began, batches = time.perf_counter(), upcoming
+        pending = learner.step(batches)
+        if step != steps[-1]:  # The host reads on while the device works.
+            upcoming = list(itertools.islice(stream, accumulate))
+        measured = {name: float(value) for name, value in jax.device_get(pending).items()}
+        seconds = time.perf_counter() - began
+
+        count = measured.pop("count")
+        record: Record = {"step": step} | {k: _finite_or_none(v) for k, v in measured.items()}
+        units, sizes = zip(*map(size_of, batches), strict=True)
+        record[f"{units[0]}_per_second"] = sum(sizes) / seconds
+        if None in (record["loss"], record["grad_norm"]):
+            record["skipped"] = _NOT_FINITE
+        elif not count > 0:
+            record |= {"loss": None, "skipped": _NO_TARGETS}
+        yield record
+
+
+def _stop_if_diverged(records: list[Record], steps: int) -> None:
+    limit = min(_MOST_NON_FINITE_STEPS, steps)
+    if sum(record.get("skipped") == _NOT_FINITE for record in records[-limit:]) == limit:
+        raise FloatingPointError(
+            f"train: the loss or its gradient was not finite in {limit} steps in a row, up to step "
+            f"{records[-1]['step']}; look for NaN in the data, or lower the learning rate"
+        )
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM, so that the step can end first. A second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                previous = signal.signal(number, note)
+                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield received
+
+
+def _check(counts: dict[str, Any], clip_norm: float | None) -> None:
+    check = Checks("train")
+    for name, count in counts.items():
+        whole = isinstance(count, numbers.Integral) and int(count) > 0
+        optional = count is None and name.endswith("_every")
+        check.require(whole or optional, name, f"is {count!r}", "to be a whole number above 0")
+    check.require(
+        clip_norm is None or clip_norm > 0, "clip_norm", f"is {clip_norm}", "to be above 0"
+    )
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _finite_or_none(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
