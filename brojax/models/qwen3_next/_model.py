@@ -1,0 +1,19 @@
+"""A hybrid without a vision tower."""
+
+from brojax.models._settings import Settings
+from brojax.models.decoder import LanguageModel
+from brojax.models.qwen3_next._config import HybridConfig
+
+
+class HybridLanguageModel(LanguageModel):
+    """Qwen3-Next, or the decoder of Qwen3.5 saved alone."""
+
+    config: HybridConfig
+
+    @classmethod
+    def _read_config(cls, settings: Settings) -> HybridConfig:
+        return HybridConfig.read(settings, settings.values["model_type"])
+
+    def _prefixes(self) -> tuple[dict[str, str], ...]:
+        # A decoder that was taken out of a Qwen3.5 may keep the names that it had there.
+        return {}, {"model.": "model.language_model."}

@@ -1,0 +1,203 @@
+"""Runs each token through the experts chosen for it, at a cost that follows those choices.
+
+The (token, expert) pairs are sorted by expert, and each expert's run is padded to whole tiles. A
+tile then needs one expert's weights, so a loop over the filled tiles does plain matrix products.
+No pair is dropped, however uneven the routing.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from brojax.ops._mesh import vary_like
+from brojax.ops._vjp import define_op
+from brojax.pallas._sharding import per_shard
+
+
+def routed_experts(
+    x: Float[Array, "*batch C"],
+    chosen: Int[Array, "*batch k"],
+    shares: Float[Array, "*batch k"],
+    gate_up: Float[Array, "E C 2*I"],
+    down: Float[Array, "E I C"],
+) -> Float[Array, "*batch C"]:
+    """`Σⱼ shares[j]·swiglu(x @ gate_up[e]) @ down[e]` with `e = chosen[j]`, in the dtype of x.
+
+    The backward saves the operands, and recomputes the hidden layer.
+    """
+    if x.size == 0:
+        return x
+
+    def local(x: Array, chosen: Array, shares: Array, *weights: Array) -> Array:
+        tokens = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, shares))
+        return _routed(*tokens, *weights).reshape(x.shape)
+
+    # Each device sorts its own tokens: sorting them all together would gather the batch.
+    batch = "b" if x.ndim > 1 else ""
+    axes = (batch, batch, batch, "", "")
+    return per_shard(local, x, chosen, shares, gate_up, down, axes=axes, result_axes=batch)
+
+
+class Tiling(NamedTuple):
+    rows: int  # In a tile.
+    group: int  # Tiles in one step of the loop.
+
+
+def cpu_tiling(pairs: int, experts: int) -> Tiling:
+    """Padding costs as much as real rows, so a tile is a part of an expert's mean run."""
+    return Tiling(_rows(pairs, experts, share=0.5, fewest=8, most=256), 1)
+
+
+def accelerator_tiling(pairs: int, experts: int) -> Tiling:
+    """Reading the weights costs more than padding, and only many tiles at once fill the device."""
+    return Tiling(_rows(pairs, experts, share=1.25, fewest=16, most=512), 32)
+
+
+def _rows(pairs: int, experts: int, *, share: float, fewest: int, most: int) -> int:
+    if 2 * pairs <= experts:  # Decoding: few pairs share an expert, so each fetches its own.
+        return 1
+    return min(max(1 << math.ceil(share * pairs / experts - 1).bit_length(), fewest), most)
+
+
+class _Plan(NamedTuple):
+    experts: Int[Array, "steps group"]  # Of each tile.
+    pairs: Int[Array, "steps group rows"]  # In each slot; N·k where the slot is padding.
+    slots: Int[Array, "N k"]  # Of each pair.
+    filled_steps: Int[Array, ""]
+
+
+def _plan(chosen: Int[Array, "N k"], num_experts: int, tiling: Tiling) -> _Plan:
+    flat, rows = chosen.ravel(), tiling.rows
+    most_tiles = (flat.size + min(num_experts, flat.size) * (rows - 1)) // rows
+    group = min(tiling.group, most_tiles)
+    steps = -(-most_tiles // group)
+
+    pairs = jnp.arange(flat.size)
+    if rows == 1:
+        slots, filled_tiles = pairs, jnp.asarray(flat.size)
+    else:
+        experts, order = lax.sort_key_val(flat, vary_like(pairs, flat))
+        counts = jnp.bincount(flat, length=num_experts)
+        padding = -counts % rows
+        sorted_slots = pairs + (jnp.cumsum(padding) - padding)[experts]
+        slots = jnp.zeros_like(order).at[order].set(sorted_slots, unique_indices=True)
+        filled_tiles = (counts + padding).sum() // rows
+
+    in_slots = jnp.full(steps * group * rows, flat.size).at[slots].set(pairs, unique_indices=True)
+    in_slots = in_slots.reshape(steps, group, rows)
+    tile_experts = flat.at[in_slots[..., 0]].get(mode="clip")
+    return _Plan(tile_experts, in_slots, slots.reshape(chosen.shape), -(-filled_tiles // group))
+
+
+def forward(
+    x: Array, chosen: Array, shares: Array, gate_up: Array, down: Array, *, tiling: Tiling
+) -> Array:
+    plan = _plan(chosen, len(down), tiling)
+
+    def step(i: Array, outputs: Array) -> Array:
+        experts, tokens = plan.experts[i], plan.pairs[i] // chosen.shape[1]
+        gate, up = _project(_take(x, tokens), _fetch(gate_up, experts, x.dtype))
+        hidden = (jax.nn.silu(gate) * up).astype(x.dtype)
+        output = _product("gri,gic->grc", hidden, _fetch(down, experts, x.dtype))
+        return outputs.at[i].set(output.astype(x.dtype))
+
+    outputs = vary_like(jnp.zeros((*plan.pairs.shape, x.shape[1]), x.dtype), x)
+    outputs = lax.fori_loop(0, plan.filled_steps, step, outputs)
+    return _collect(outputs, plan, shares).astype(x.dtype)
+
+
+def backward(
+    x: Array, chosen: Array, shares: Array, gate_up: Array, down: Array, g: Array, *, tiling: Tiling
+) -> tuple[Array, Array, Array, Array]:
+    """The gradients of x, shares, gate_up and down."""
+    plan = _plan(chosen, len(down), tiling)
+
+    def step(i: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
+        dinputs, dshares, dgate_up, ddown = grads
+        experts, tokens = plan.experts[i], plan.pairs[i] // chosen.shape[1]
+        inputs, doutput = _take(x, tokens), _take(g, tokens)
+        share = _take(shares.ravel(), plan.pairs[i])[..., None]
+        first = _fetch(gate_up, experts, x.dtype)
+
+        gate, up = _project(inputs, first)
+        sigmoid = jax.nn.sigmoid(gate)
+        hidden = gate * sigmoid * up
+        # The share scales the hidden layer here, so its gradient needs no expert's output.
+        dscaled = _product("grc,gic->gri", doutput, _fetch(down, experts, x.dtype))
+        dhidden = share * dscaled
+        dgate = dhidden * up * sigmoid * (1 + gate * (1 - sigmoid))
+        dprojected = jnp.concatenate([dgate, dhidden * gate * sigmoid], -1).astype(x.dtype)
+        scaled = (share * hidden).astype(x.dtype)
+        return (
+            dinputs.at[i].set(_product("grf,gcf->grc", dprojected, first).astype(x.dtype)),
+            dshares.at[i].set((dscaled * hidden).sum(-1)),
+            _accumulate(dgate_up, experts, _product("grc,grf->gcf", inputs, dprojected)),
+            _accumulate(ddown, experts, _product("gri,grc->gic", scaled, doutput)),
+        )
+
+    zeros = (
+        jnp.zeros((*plan.pairs.shape, x.shape[1]), x.dtype),
+        *(jnp.zeros(a.shape, jnp.float32) for a in (plan.pairs, gate_up, down)),
+    )
+    dinputs, dshares, *dweights = lax.fori_loop(0, plan.filled_steps, step, vary_like(zeros, x))
+    return _collect(dinputs, plan, jnp.ones_like(shares)), dshares.ravel()[plan.slots], *dweights
+
+
+def _take(rows: Array, index: Array) -> Array:
+    """Padding lies past the end and reads zeros, so it adds to no gradient."""
+    return rows.at[index].get(mode="fill", fill_value=0)
+
+
+def _fetch(weights: Array, experts: Int[Array, " group"], dtype: Any) -> Array:
+    if len(experts) == 1:
+        return lax.dynamic_index_in_dim(weights, experts[0]).astype(dtype)
+    return weights[experts].astype(dtype)
+
+
+def _accumulate(total: Array, experts: Int[Array, " group"], parts: Array) -> Array:
+    if len(experts) == 1:
+        parts += lax.dynamic_index_in_dim(total, experts[0])
+        return lax.dynamic_update_index_in_dim(total, parts, experts[0], 0)
+    return total.at[experts].add(parts)
+
+
+def _product(subscripts: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+
+
+def _project(inputs: Array, gate_up: Array) -> list[Array]:
+    return jnp.split(_product("grc,gcf->grf", inputs, gate_up), 2, -1)
+
+
+def _collect(by_slot: Array, plan: _Plan, shares: Float[Array, "N k"]) -> Float[Array, "N C"]:
+    """Each token's weighted sum over its slots, in float32."""
+    rows = by_slot.reshape(-1, by_slot.shape[-1])[plan.slots]
+    return (rows * shares.astype(jnp.float32)[..., None]).sum(1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _tiled_for_platform(function: Callable[..., Any], *operands: Array) -> Any:
+    _, chosen, _, gate_up, *_ = operands
+    on_cpu, elsewhere = (
+        functools.partial(function, tiling=tiling(chosen.size, len(gate_up)))
+        for tiling in (cpu_tiling, accelerator_tiling)
+    )
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
+
+
+def _routed_forward(*operands: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _tiled_for_platform(forward, *operands), operands
+
+
+def _routed_backward(operands: tuple[Array, ...], g: Array) -> tuple[Array | None, ...]:
+    dx, *others = _tiled_for_platform(backward, *operands, g)
+    return dx, None, *others
+
+
+_routed = define_op(_routed_forward, _routed_backward)

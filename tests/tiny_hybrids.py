@@ -1,0 +1,25 @@
+"""Configs of the hybrids for `tests.tiny.tiny_model`. No two sizes that could be confused agree."""
+
+from tests.tiny import LLAMA
+
+QWEN3_5 = LLAMA | {
+    "model_type": "qwen3_5_text",
+    "full_attention_interval": 2,
+    "head_dim": 16,
+    "rope_theta": 100.0,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+QWEN3_5_MOE = QWEN3_5 | {
+    "model_type": "qwen3_5_moe_text",
+    "tie_word_embeddings": False,
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 14,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
+}
+QWEN3_NEXT = QWEN3_5_MOE | {"model_type": "qwen3_next"}
