@@ -1,0 +1,40 @@
+"""The loss that SAM was trained with: focal and dice terms on masks, and one on their scores."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+FOCAL_WEIGHT, FOCAL_ALPHA = 20.0, 0.25
+_PIXELS = (-2, -1)
+
+
+def object_losses(
+    logits: Float[Array, "*objects M h w"],
+    scores: Float[Array, "*objects M"],
+    targets: Float[Array, "*objects h w"],
+) -> Float[Array, "*objects"]:
+    """Mask 0 is the single answer. Of the alternatives only the best is trained, so they differ.
+
+    A target is the share of each pixel that the object covers.
+    """
+    targets = targets[..., None, :, :].astype(jnp.float32)
+    losses = FOCAL_WEIGHT * _focal(logits, targets) + _dice(logits, targets)
+    score_errors = jnp.square(scores - _iou(logits > 0, targets > 0.5))
+    return (losses[..., 0] + losses[..., 1:].min(-1)) / 2 + score_errors.mean(-1)
+
+
+def _focal(logits: Array, targets: Array) -> Array:
+    inside = jax.nn.sigmoid(logits)
+    missed = targets * jnp.square(1 - inside) * jax.nn.softplus(-logits)
+    invented = (1 - targets) * jnp.square(inside) * jax.nn.softplus(logits)
+    return (FOCAL_ALPHA * missed + (1 - FOCAL_ALPHA) * invented).mean(_PIXELS)
+
+
+def _dice(logits: Array, targets: Array) -> Array:
+    inside = jax.nn.sigmoid(logits)
+    return 1 - (2 * (inside * targets).sum(_PIXELS) + 1) / ((inside + targets).sum(_PIXELS) + 1)
+
+
+def _iou(predicted: Array, true: Array) -> Array:
+    union = (predicted | true).sum(_PIXELS)
+    return jnp.where(union > 0, (predicted & true).sum(_PIXELS) / jnp.maximum(union, 1), 1)

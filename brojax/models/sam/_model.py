@@ -1,0 +1,105 @@
+"""The whole of SAM: masks and their scores, from images and prompts."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from brojax.models._pretrained import Pretrained
+from brojax.models._settings import Settings
+from brojax.models.sam._config import SamConfig
+from brojax.models.sam._decoder import MaskDecoder
+from brojax.models.sam._encoder import ImageEncoder
+from brojax.models.sam._inputs import check_shapes, prepare_batch
+from brojax.models.sam._loss import object_losses
+from brojax.models.sam._prompts import ABSENT, FourierFeatures, PromptEncoder, as_labelled_points
+from brojax.ops._checks import Checks
+
+
+class SamOutput(NamedTuple):
+    """M masks for each of N objects, with four logits to a patch's side, and their likely IoU."""
+
+    pred_masks: Float[Array, "B N M h w"]
+    iou_scores: Float[Array, "B N M"]
+
+
+class Sam(Pretrained):
+    """Segment Anything. Pass what `prepare` returns to a call or to `loss`."""
+
+    config: SamConfig
+
+    def __init__(
+        self, config: SamConfig, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.dtype = config, dtype
+        options = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        self.shared_image_embedding = FourierFeatures(config.vision_config.output_channels, rngs)
+        self.vision_encoder = ImageEncoder(config.vision_config, **options)
+        self.prompt_encoder = PromptEncoder(config.prompt_encoder_config, **options)
+        self.mask_decoder = MaskDecoder(config.mask_decoder_config, **options)
+
+    def prepare(self, **arrays: Any) -> dict[str, np.ndarray]:
+        """Check a processor's arrays on the host.
+
+        Prompts may be nested lists, with unequal numbers of objects and of points. They are padded
+        in a way that changes no result, and `object_mask` [B, N] tells which objects are real.
+
+        Args:
+            pixel_values: [B, 3, height, width], with sides that are multiples of the patch size.
+            image_embeddings: instead of those, what `get_image_embeddings` made of them.
+            input_points: [B, N, P, 2], as (x, y) in the pixels of `pixel_values`.
+            input_labels: [B, N, P]. 1, the default, is on the object and 0 is off it; 2 and 3 are
+                the corners of a box; -1 and -10 are as in transformers; -100 is no point at all.
+            input_boxes: [B, N, 4], as (x0, y0, x1, y1).
+            input_masks: [B, 1 or N, h, w], the logits of a rough mask, shaped as the output's.
+            labels: [B, N, h, w], the share of each pixel that the object covers, for `loss`.
+        """
+        return prepare_batch(self.config.vision_config, arrays)
+
+    def get_image_embeddings(
+        self, pixel_values: Float[Array, "B 3 height width"]
+    ) -> Float[Array, "B C rows columns"]:
+        """The costly part, which does not depend on the prompts."""
+        check_shapes(Checks("Sam"), self.config.vision_config, {"pixel_values": pixel_values})
+        return jnp.moveaxis(self.vision_encoder(jnp.moveaxis(pixel_values, 1, -1)), -1, 1)
+
+    def __call__(self, *, multimask_output: bool = True, **batch: Any) -> SamOutput:
+        """Three masks for each object, in no order, or one if not `multimask_output`."""
+        chosen = slice(1, None) if multimask_output else slice(1)
+        return SamOutput(*(result[:, :, chosen] for result in self._all_masks(batch)))
+
+    def loss(self, *, labels: Float[Array, "B N h w"], **batch: Any) -> Float[Array, ""]:
+        """The mean over real objects of `20·focal + dice`, plus the squared error of the scores."""
+        total, count = self._loss_terms(labels=labels, **batch)
+        return total / jnp.maximum(count, 1)
+
+    def _loss_terms(self, **batch: Any) -> tuple[Array, Array]:
+        """The sum of the losses and the number of objects, which is what the trainer takes."""
+        losses = object_losses(*self._all_masks(batch), batch["labels"])
+        real = batch.get("object_mask", jnp.ones(losses.shape, bool))
+        return jnp.where(real, losses, 0).sum(), real.sum()
+
+    def _all_masks(self, batch: dict[str, Any]) -> SamOutput:
+        width, height = check_shapes(Checks("Sam"), self.config.vision_config, batch)
+        if (embeddings := batch.get("image_embeddings")) is None:
+            embeddings = self.get_image_embeddings(batch["pixel_values"])
+        image = jnp.moveaxis(embeddings, 1, -1)[:, None]
+        image = (image + self.prompt_encoder.cells(batch.get("input_masks"))).astype(self.dtype)
+
+        sparse = map(batch.get, ("input_points", "input_labels", "input_boxes"))
+        points, labels = as_labelled_points(len(image), *sparse)
+        fourier = self.shared_image_embedding
+        prompts = self.prompt_encoder.tokens(fourier(points, width, height), labels)
+        positions = fourier.of_grid(*image.shape[2:4])
+        return SamOutput(*self.mask_decoder(image, positions, prompts, labels != ABSENT))
+
+    @classmethod
+    def _read_config(cls, settings: Settings) -> SamConfig:
+        return SamConfig.read(settings)
+
+    def _aliases(self) -> dict[str, str]:
+        name = "positional_embedding"
+        return {f"prompt_encoder.shared_embedding.{name}": f"shared_image_embedding.{name}"}

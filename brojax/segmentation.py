@@ -1,0 +1,107 @@
+"""Segments an image with SAM: encode it once, then answer any number of prompts."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from brojax.data._images import ImageSource, read_image
+from brojax.data._sam_processor import SamProcessor
+from brojax.models.sam import Sam
+from brojax.models.sam._prompts import ABSENT
+
+_POINT_BUCKET = 4  # Points are padded to a multiple of this, so most clicks compile nothing.
+
+encode_images = jax.jit(Sam.get_image_embeddings)
+_decode = jax.jit(Sam.__call__, static_argnames="multimask_output")
+
+
+class SamPredictor:
+    """Takes prompts in an image's own pixels, and returns masks of the image's own size.
+
+    Args:
+        image_size: the side at which the model sees images, by default the one in its config.
+    """
+
+    def __init__(self, sam: Sam, *, image_size: int | None = None) -> None:
+        self._processor = SamProcessor._of_model(sam, image_size)
+        self._sam = sam
+        self._embeddings: jax.Array | None = None
+
+    def set_image(self, image: ImageSource) -> None:
+        """Encode a file, a Pillow image, or an array [height, width] or [height, width, 1 to 4]."""
+        picture = read_image(image)
+        self._embeddings = encode_images(self._sam, self._processor._fit_pixels(picture)[None])
+        self._sizes = np.array([picture.size[::-1]])
+
+    def predict(
+        self,
+        point_coords: Any = None,
+        point_labels: Any = None,
+        box: Any = None,
+        mask_input: Any = None,
+        multimask_output: bool = True,
+        return_logits: bool = False,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return masks [M, height, width], their scores [M], and their coarse logits [M, h, w].
+
+        For N objects at once, give each prompt a leading axis, and the results gain it too. The
+        objects may then have unequal numbers of points.
+
+        Args:
+            point_coords: [P, 2], as (x, y).
+            point_labels: [P]. 1, the default, is on the object, and 0 is off it.
+            box: [4], as (x0, y0, x1, y1).
+            mask_input: [1, h, w], coarse logits from an earlier call, to refine.
+            multimask_output: three alternatives, in no order, and not just one mask.
+            return_logits: return the masks as logits, not as booleans.
+        """
+        if self._embeddings is None:
+            raise RuntimeError("call set_image before predict")
+        if point_coords is None and box is None and mask_input is None:
+            raise ValueError("there is no prompt; pass point_coords, box or mask_input")
+        given = {"input_points": point_coords, "input_labels": point_labels, "input_boxes": box}
+        prompts = self._processor._fit_prompts(
+            self._sizes, **{name: [value] for name, value in given.items() if value is not None}
+        )
+        if mask_input is not None:
+            rough = np.asarray(mask_input)
+            prompts["input_masks"] = rough.reshape(1, -1, *rough.shape[-2:])
+        # Only the shape is checked, so the embeddings stay on the device.
+        stand_in = np.broadcast_to(np.float32(0), self._embeddings.shape)
+        batch = self._sam.prepare(image_embeddings=stand_in, **prompts)
+        del batch["image_embeddings"]
+
+        coarse, scores = self._answer(_with_spare_points(batch), multimask_output)
+        if np.ndim(box) < 2 and (point_coords is None or _is_one_object(point_coords)):
+            coarse, scores = coarse[0], scores[0]
+        (masks,) = self._processor.post_process_masks(
+            coarse[None], self._sizes, binarize=not return_logits
+        )
+        return masks, scores, coarse
+
+    def _answer(self, batch: dict[str, np.ndarray], multimask_output: bool) -> list[np.ndarray]:
+        """Decode the objects a few at a time, which bounds both memory and compilation."""
+        count = batch["object_mask"].shape[1]
+        step = 1 if count == 1 or jax.default_backend() == "cpu" else 16
+        outputs = []
+        for start in range(0, count, step):
+            taken = range(start, start + step)
+            piece = {name: array.take(taken, 1, mode="clip") for name, array in batch.items()}
+            piece["image_embeddings"] = self._embeddings
+            outputs.append(_decode(self._sam, multimask_output=multimask_output, **piece))
+        return [np.concatenate(parts, 1)[0, :count] for parts in zip(*outputs, strict=True)]
+
+
+def _is_one_object(points: Any) -> bool:
+    return np.shape(points[0]) == (2,)
+
+
+def _with_spare_points(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    if "input_points" not in batch:
+        return batch
+    spare = ((0, 0), (0, 0), (0, -batch["input_labels"].shape[2] % _POINT_BUCKET))
+    return batch | {
+        "input_points": np.pad(batch["input_points"], (*spare, (0, 0))),
+        "input_labels": np.pad(batch["input_labels"], spare, constant_values=ABSENT),
+    }
