@@ -9,9 +9,16 @@ import numpy as np
 
 Conversation = Sequence[Mapping[str, Any]]
 
+_TEXT_ONLY = "this model reads only text, and was given an image"
+
 
 class TextProcessor:
-    """Tokenises prompts. `tokenizer` is the transformers object that does the work."""
+    """Tokenises prompts. `tokenizer` is the transformers object that does the work.
+
+    A processor that takes images sets `_image_token_id` and overrides the two `_image_` methods.
+    """
+
+    _image_token_id: int | None = None  # The chat template writes one for each image.
 
     def __init__(self, folder: Path) -> None:
         # Given none of these, transformers builds a tokenizer that knows no words.
@@ -55,11 +62,24 @@ class TextProcessor:
             np.asarray(ids).tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
-    def _render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+    def _image_lengths(self, images: Sequence[Any]) -> list[int]:
+        """How many placeholder tokens each image takes, found without decoding its pixels."""
+        raise ValueError(_TEXT_ONLY)
+
+    def _image_arrays(self, images: Sequence[Any]) -> dict[str, np.ndarray]:
+        """What `prepare` takes for a batch's images, given in the order of their placeholders."""
+        raise ValueError(_TEXT_ONLY)
+
+    def _render(
+        self, conversation: Conversation, add_generation_prompt: bool, tools: Any = None
+    ) -> str:
         if not self.tokenizer.chat_template:
             raise ValueError("this checkpoint has no chat template; pass text, not messages")
         return self.tokenizer.apply_chat_template(
-            list(conversation), tokenize=False, add_generation_prompt=add_generation_prompt
+            list(conversation),
+            tools=tools,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
         )
 
     def _pad(self, rows: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
