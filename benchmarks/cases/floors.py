@@ -11,7 +11,9 @@ def operands(rows, size):
 
 
 def jax_product(rows, size):
-    return jitted(lambda a, b: a @ b.T, *operands(rows, size))
+    import jax.numpy as jnp
+
+    return jitted(jnp.inner, *operands(rows, size))
 
 
 def torch_product(rows, size):
