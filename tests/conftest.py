@@ -2,6 +2,7 @@ import os
 
 import jax
 import pytest
+from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from brojax import _compat
@@ -13,6 +14,13 @@ jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=8, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_compilation_cache(tmp_path_factory):
+    """Keeps the commands out of the user's cache."""
+    os.environ.setdefault("HF_HOME", HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_ignore_collect(collection_path, config):

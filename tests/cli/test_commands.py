@@ -1,0 +1,78 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import brojax
+from brojax.cli import main
+from brojax.cli._runtime import runtime
+from brojax.ops import _implementation, _self_check
+from tests.tiny import write_chat_checkpoint
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_chat_checkpoint(tmp_path_factory.mktemp("model"), tie_word_embeddings=False)
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    return stop.value.code
+
+
+def test_help_imports_no_jax():
+    script = "import sys, brojax.cli; sys.exit('jax' in sys.modules or 'numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ([], "<|im_start|>user\n[b]é<|im_end|>\n<|im_start|>assistant\n"),
+        (["--no-chat"], "[b]é"),
+    ],
+)
+def test_generate_prints_the_continuation(folder, capsys, flags, text):
+    assert run("generate", folder, "[b]é", "--max-new-tokens", 24, *flags) == 0
+    model, processor = brojax.load(folder), brojax.load_processor(folder)
+    ids = brojax.generate(model, model.prepare(**processor(text)), max_new_tokens=24)
+    assert capsys.readouterr().out == processor.decode(ids[0]) + "\n"
+
+
+def test_generate_refuses_a_prompt_beyond_the_context(folder):
+    assert "exceed the model's context of 512" in run("generate", folder, "x" * 600)
+
+
+def test_inspect_lists_the_tensors(folder, capsys):
+    assert run("inspect", folder) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert '"model_type": "llama"' in printed
+    assert "model.layers.N.mlp.up_proj.weight float32 [48, 32] 2 12.3 kB" in printed
+    assert "21 tensors, 32,096 values" in printed
+
+
+def test_an_error_is_one_line(tmp_path):
+    assert run("inspect", tmp_path) == f"error: {tmp_path} has no config.json"
+
+
+def test_doctor_without_a_card_says_what_runs(capsys):
+    assert run("doctor") == 0
+    assert "Every op runs on XLA here" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("fault", "used"), [(1, "pallas"), (1.1, "xla"), (np.nan, "xla")])
+def test_a_card_that_disagrees_is_reported_and_not_used(monkeypatch, capsys, fault, used):
+    def op(x, implementation):
+        return x * (fault if implementation == "pallas" else 1)
+
+    monkeypatch.setattr(_implementation, "default_implementation", lambda: "pallas")
+    monkeypatch.setattr(_self_check, "TRIALS", [_self_check.Trial("toy", op, ((8,),))])
+    assert run("doctor") == (used == "xla")
+    with runtime():
+        assert _implementation._preference.value == used
+    printed = capsys.readouterr()
+    assert (
+        ("FAILED toy" in printed.out) == ("XLA is used instead" in printed.err) == (used == "xla")
+    )

@@ -1,0 +1,99 @@
+import jax
+import numpy as np
+import pytest
+
+import brojax
+from brojax import generation
+from tests.support import compilations
+from tests.tiny import tiny_model, token_ids
+
+LENGTHS = np.array([70, 3])
+IDS, MASK = token_ids(2, 70), np.arange(70) < LENGTHS[:, None]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model(pad_token_id=1, tie_word_embeddings=False)
+
+
+@pytest.fixture(scope="module")
+def greedy(model):
+    """Eight tokens for each prompt, from whole passes with no cache."""
+    ids, rows, run = np.pad(IDS, ((0, 0), (0, 8))), [0, 1], jax.jit(lambda model, ids: model(ids))
+    for end in LENGTHS + np.arange(8)[:, None]:
+        ids[rows, end] = np.asarray(run(model, ids))[rows, end - 1].argmax(-1)
+    return np.take_along_axis(ids, LENGTHS[:, None] + np.arange(8), 1)
+
+
+def generate(model, ids=IDS, mask=MASK, **options):
+    batch = model.prepare(input_ids=ids, attention_mask=mask)
+    return np.asarray(brojax.generate(model, batch, **{"max_new_tokens": 8} | options))
+
+
+def test_unequal_prompts_padded_on_either_side(model, greedy):
+    np.testing.assert_array_equal(generate(model), greedy)
+    left = np.stack([IDS[0], np.roll(IDS[1], -3)])
+    np.testing.assert_array_equal(generate(model, left, MASK[:, ::-1]), greedy)
+
+
+def test_rows_stop_apart_and_the_callback_sees_each_step(model, greedy):
+    stop_ids, streamed = [greedy[0, 1], greedy[1, 4]], []
+    is_stop = np.isin(greedy, stop_ids)
+    stopped = is_stop.cumsum(1) - is_stop > 0
+    ids = generate(model, stop_ids=stop_ids, callback=streamed.append)
+    np.testing.assert_array_equal(ids, np.where(stopped, 1, greedy))
+    np.testing.assert_array_equal(np.stack(streamed, 1), ids[:, ~stopped.all(0)])
+
+
+def test_the_generation_config_names_the_stop_and_pad_ids(model, greedy, tmp_path):
+    brojax.save(model, tmp_path)
+    text = f'{{"eos_token_id": {greedy[:, 0].tolist()}, "pad_token_id": 5}}'
+    (tmp_path / "generation_config.json").write_text(text)
+    assert generate(brojax.load(tmp_path)).tolist() == [[first] + [5] * 7 for first in greedy[:, 0]]
+
+
+def test_a_new_prompt_length_compiles_nothing(model):
+    generate(model)
+    with compilations() as compiled:
+        for length in (1, 17, 64, 300):
+            generate(model, token_ids(2, length), None, max_new_tokens=length % 5)
+    assert compiled == []
+
+
+def test_the_cache_is_updated_in_place(model):
+    weights, structure = jax.tree.flatten(model)
+    cache = model.init_cache(2, 4096)
+    step = generation._extend.lower(structure, weights, cache, {"input_ids": IDS[:, :1]})
+    memory = step.compile().memory_analysis()
+    assert memory.alias_size_in_bytes == sum(x.nbytes for x in jax.tree.leaves(cache))
+    assert memory.temp_size_in_bytes < cache.layers[0].k.nbytes
+
+
+def test_draws_follow_the_key(model, greedy):
+    a, b, c = (generate(model, temperature=5.0, key=jax.random.key(seed)) for seed in (0, 0, 1))
+    assert (a == b).all()
+    assert (a != c).mean() > 0.5
+    narrowed = generate(model, temperature=5.0, top_k=1, key=jax.random.key(0))
+    np.testing.assert_array_equal(narrowed, greedy)
+
+
+def test_broken_weights_raise(model):
+    with pytest.raises(FloatingPointError, match="NaN"):
+        generate(jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), model))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ids": token_ids(1, 513), "mask": None}, "513 tokens .* context of 512"),
+        ({"max_new_tokens": 443}, "70 tokens and 443 new ones exceed"),
+        ({"mask": MASK * [[1], [0]]}, "has an empty prompt"),
+        ({"temperature": 1.0}, "key is None"),
+        ({"top_p": 1.5}, "top_p is 1.5"),
+        ({"top_k": 0}, "top_k is 0"),
+        ({"max_new_tokens": -1}, "max_new_tokens is -1"),
+    ],
+)
+def test_a_bad_request_is_refused(model, options, message):
+    with pytest.raises(ValueError, match=message):
+        generate(model, **options)
