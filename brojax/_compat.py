@@ -89,3 +89,29 @@ def interpreter_taking_turns() -> Iterator[None]:
         mock.patch.multiple(gpu_callbacks, **hooks),
     ):
         yield
+
+
+@contextlib.contextmanager
+def quick_io_callbacks() -> Iterator[None]:
+    """Hand callbacks NumPy arrays. Placing each on a device is most of the interpreter's time."""
+    from unittest import mock
+
+    import numpy as np
+    from jax._src import callback
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    place_and_call = callback.io_callback_impl
+
+    def call(*args: Any, **options: Any) -> Any:
+        function = options["callback"]
+        options["callback"] = lambda: function(*map(np.array, args))
+        return place_and_call(**options)
+
+    def to_int(x: Any) -> Any:
+        return x if isinstance(x, jax.core.Tracer) else int(x)
+
+    with (
+        mock.patch.object(callback, "io_callback_impl", call),
+        mock.patch.object(shared_memory, "_to_int", to_int),
+    ):
+        yield

@@ -46,6 +46,7 @@ def interpreter():
         with (
             interpreting(True),
             _compat.interpreter_taking_turns(),
+            _compat.quick_io_callbacks(),
             contextlib.redirect_stdout(report),
         ):
             yield

@@ -4,6 +4,7 @@ A register tile is [64·m, 8·n], in the layout of a wgmma's result. A vector ha
 row of a tile or one for each column, and cannot change from one kind to the other.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,15 +39,18 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     only_copied: bool = False,
+    once_started: Callable[[], None] = lambda: None,
 ) -> jax.Array:
     """`add_to + a @ b` in float32. No wgmma is in flight on return.
 
     `b` is in shared memory, and so is `a` if it is transposed. A wgmma sees stores from registers
     only after a fence, which `only_copied` leaves out: pass it if TMA alone wrote the operands.
+    `once_started` runs while the wgmma is in flight, and must leave the operands alone.
     """
     if add_to is None:
         add_to = full((a.shape[transpose_a], b.shape[not transpose_b]), 0.0)
     if interpreting.value:  # Plain reads, because the race detector cannot see a wgmma's.
+        once_started()
         a, b = a[...], b[...]
         contracted = ((int(not transpose_a),), (int(transpose_b),))
         product = lax.dot_general(a, b, (contracted, ((), ())), preferred_element_type=jnp.float32)
@@ -56,7 +60,12 @@ def matmul(
         plgpu.commit_smem()
     a = a.transpose((1, 0)) if transpose_a else a
     b = b.transpose((1, 0)) if transpose_b else b
-    return pl.run_state(lambda total: plgpu.wgmma(total, a, b))(plgpu.ACC.init(add_to))
+
+    def accumulate(total: Ref) -> None:
+        plgpu.wgmma(total, a, b)
+        once_started()
+
+    return pl.run_state(accumulate)(plgpu.ACC.init(add_to))
 
 
 def full(
@@ -88,7 +97,14 @@ def load(ref: Ref, layout: Any = TILE) -> jax.Array:
 
 def store(value: jax.Array, staging: Ref, destination: Ref) -> None:
     """Write registers to global memory through `staging`, which is free again on return."""
-    staging[...] = value.astype(staging.dtype)
+    store_all((value, staging, destination))
+
+
+def store_all(*stores: tuple[jax.Array, Ref, Ref]) -> None:
+    """`store` several values at once, each through a buffer of its own."""
+    for value, staging, _ in stores:
+        staging[...] = value.astype(staging.dtype)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(staging, destination)
+    for _, staging, destination in stores:
+        plgpu.copy_smem_to_gmem(staging, destination)
     plgpu.wait_smem_to_gmem(0)

@@ -1,0 +1,92 @@
+"""One warpgroup copies tiles into rings of buffers while the others compute on them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from brojax.pallas._interpreter import interpreting
+from brojax.pallas._launch import index_along
+from brojax.pallas._tiles import Ref
+
+
+class Ring(NamedTuple):
+    """Buffers of shape [slots, ...] that are filled together. Step n uses slot n % slots."""
+
+    buffers: dict[str, Ref]
+    filled: Ref
+    released: Ref
+
+    @classmethod
+    def scratch(cls, readers: int, **buffers: Any) -> "Ring":
+        """What to ask `launch` for. A buffer that is None is left out."""
+        buffers = {name: buffer for name, buffer in buffers.items() if buffer is not None}
+        (slots,) = {buffer.shape[0] for buffer in buffers.values()}
+        filled = plgpu.Barrier(num_arrivals=len(buffers), num_barriers=slots)
+        return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
+
+    def fill(self, step: jax.Array, source: Callable[[str], Ref]) -> None:
+        """Once every reader has released the slot, start copying `source(name)` to each buffer."""
+        slot = self._slot(step)
+        pl.when(step != slot)(lambda: plgpu.barrier_wait(self.released.at[slot]))
+        for name, buffer in self.buffers.items():
+            plgpu.copy_gmem_to_smem(source(name), buffer.at[slot], self.filled.at[slot])
+
+    def wait(self, step: jax.Array) -> dict[str, Ref]:
+        """This step's tiles, once they have arrived."""
+        slot = self._slot(step)
+        plgpu.barrier_wait(self.filled.at[slot])
+        return {name: buffer.at[slot] for name, buffer in self.buffers.items()}
+
+    def release(self, step: jax.Array) -> None:
+        """Each thread arrives for itself, so no warp gives away a tile that another still reads."""
+        plgpu.barrier_arrive(self.released.at[self._slot(step)])
+
+    def drain(self, steps: jax.Array) -> None:
+        """Wait for the releases that no `fill` did. Only the interpreter needs them observed."""
+        for slot in range(self.filled.shape[0]):
+            pl.when(slot < steps)(functools.partial(plgpu.barrier_wait, self.released.at[slot]))
+
+    def _slot(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, step.dtype.type(self.filled.shape[0]))
+
+
+def specialise(
+    workers: int,
+    rings: Sequence[Ring],
+    steps: jax.Array,
+    sources: Callable[[jax.Array], Callable[[str], Ref]],
+    compute: Callable[[jax.Array], None],
+) -> None:
+    """Run `compute(worker)` on each of `workers` warpgroups, while one more fills the rings.
+
+    At each step it fills them in order, each buffer from `sources(step)(its name)`.
+    """
+    warpgroup = index_along("warpgroup")
+    # Three warpgroups start with 168 registers a thread, and 240 + 240 + 24 is the same total.
+    trade_registers = workers == 2
+
+    @pl.when(warpgroup < workers)
+    def _() -> None:
+        if trade_registers:
+            plgpu.set_max_registers(240, action="increase")
+        compute(warpgroup)
+
+    @pl.when(warpgroup == workers)
+    def _() -> None:
+        if trade_registers:
+            plgpu.set_max_registers(24, action="decrease")
+
+        @pl.loop(0, steps)
+        def _(step: jax.Array) -> None:
+            source = sources(step)
+            for ring in rings:
+                ring.fill(step, source)
+
+        if interpreting.value:
+            for ring in rings:
+                ring.drain(steps)

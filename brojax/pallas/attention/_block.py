@@ -1,0 +1,131 @@
+"""One block of scores in registers: the algebra that all the kernels share."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from brojax.pallas import _tiles
+from brojax.pallas._tiles import Ref
+from brojax.pallas.attention._problem import Problem
+
+
+def span(index: jax.Array, size: int) -> pl.Slice:
+    return pl.ds(index * size, size)
+
+
+def score_unit(problem: Problem) -> float:
+    """What `Block.scores` leaves for `exp_difference` to multiply by, where it comes free."""
+    plain = problem.softcap is None and problem.bias is None and problem.grid_bias is None
+    return problem.scale if plain and problem.scale > 0 else 1.0
+
+
+def exp_difference(problem: Problem, scores: jax.Array, shift: jax.Array) -> jax.Array:
+    """`exp(unit·(scores − shift))`."""
+    factor = score_unit(problem) * math.log2(math.e)
+    if problem.bias is not None:  # It may be huge, and only the difference is then exact.
+        return jnp.exp2((scores - shift) * factor)
+    return jnp.exp2(scores * factor - shift * factor)  # One fused multiply-add for each score.
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Its rows are queries and its columns keys, or the reverse if `transposed`.
+
+    Methods take `tiles`, the block's operands in shared memory, by their names in `Problem`.
+    """
+
+    problem: Problem
+    batch: jax.Array
+    head: jax.Array
+    queries: pl.Slice
+    keys: pl.Slice
+    needs_mask: jax.Array
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self._oriented(self.queries, self.keys)
+        return int(rows.size), int(columns.size)
+
+    def scores(
+        self, tiles: dict[str, Ref], once_started: Callable[[], None] = lambda: None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The unmasked scores over `score_unit`, and the softcap's slope if there is one."""
+        problem, slope = self.problem, None
+        if problem.grid_bias is not None:
+            scores = self._product(tiles["q"], tiles["k"]) * problem.scale
+            grid = (tiles["grid_bias"], tiles["grid_cells"])
+            return self._product(*grid, add_to=scores, once_started=once_started), None
+        scores = self._product(tiles["q"], tiles["k"], once_started=once_started)
+        if problem.softcap is not None:
+            capped = jnp.tanh(scores * (problem.scale / problem.softcap))
+            scores, slope = capped * problem.softcap, 1 - capped * capped
+        elif score_unit(problem) != problem.scale:
+            scores *= problem.scale
+        return scores if problem.bias is None else scores + self._bias(), slope
+
+    def centred_weight_gradients(self, tiles: dict[str, Ref]) -> jax.Array:
+        """`dP − Σ P·dP`, with `dP = g vᵀ`. Times P, this is the gradient of the scores."""
+        return self._product(tiles["g"], tiles["v"]) - self.per_query(tiles["delta"])
+
+    def weights(self, tiles: dict[str, Ref], scores: jax.Array) -> jax.Array:
+        """P, from masked scores and the forward's log-sum-exp."""
+        lse = self.per_query(tiles["lse"]) * (1 / score_unit(self.problem))
+        return exp_difference(self.problem, scores, lse)
+
+    def mask(self, scores: jax.Array, *gradients: jax.Array) -> tuple[jax.Array, ...]:
+        """Where a key is hidden, -inf for the score and 0 for gradients, which may overflow."""
+
+        def hide(scores: jax.Array, *gradients: jax.Array) -> tuple[jax.Array, ...]:
+            visible = self._visible()
+            zeroed = (jnp.where(visible, gradient, 0.0) for gradient in gradients)
+            return jnp.where(visible, scores, -jnp.inf), *zeroed
+
+        return lax.cond(self.needs_mask, hide, lambda *tiles: tiles, scores, *gradients)
+
+    def per_query(self, ref: Ref) -> jax.Array:
+        return self._spread(ref, along_rows=not self.transposed)
+
+    def per_key(self, ref: Ref) -> jax.Array:
+        return self._spread(ref, along_rows=self.transposed)
+
+    def _visible(self) -> jax.Array:
+        problem, queries, keys = self.problem, (self.batch, self.queries), (self.batch, self.keys)
+        if problem.key_positions is None:
+            position = _tiles.iota(self.shape, int(not self.transposed)) + self.keys.start
+        else:
+            position = self.per_key(problem.key_positions.at[keys])
+        visible = self.per_query(problem.first.at[queries]) <= position
+        visible &= position <= self.per_query(problem.last.at[queries])
+        if (ids := problem.segment_ids) is not None:
+            visible &= self.per_query(ids.at[queries]) == self.per_key(ids.at[keys])
+        return visible
+
+    def _bias(self) -> jax.Array:
+        """Read straight from global memory, where a transposed block needs it transposed too."""
+        bias = self.problem.bias
+        wanted = (self.batch, self.head, *self._oriented(self.queries, self.keys))
+        index = tuple(at if size > 1 else 0 for at, size in zip(wanted, bias.shape, strict=True))
+        rows, columns = (size > 1 for size in bias.shape[2:])
+        if rows and columns:
+            return _tiles.load(bias.at[index]).astype(jnp.float32)
+        if rows or columns:
+            return self._spread(bias.at[index], along_rows=rows).astype(jnp.float32)
+        return bias[index].astype(jnp.float32)
+
+    def _spread(self, ref: Ref, *, along_rows: bool) -> jax.Array:
+        if along_rows:
+            return _tiles.per_row(_tiles.load(ref, _tiles.PER_ROW), self.shape)
+        return _tiles.per_column(_tiles.load(ref, _tiles.PER_COLUMN), self.shape)
+
+    def _product(self, of_queries: Ref, of_keys: Ref, **options: Ref) -> jax.Array:
+        rows, columns = self._oriented(of_queries, of_keys)
+        return _tiles.matmul(rows, columns, transpose_b=True, only_copied=True, **options)
+
+    def _oriented(self, of_queries: Ref, of_keys: Ref) -> tuple[Ref, Ref]:
+        return (of_keys, of_queries) if self.transposed else (of_queries, of_keys)

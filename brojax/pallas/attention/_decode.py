@@ -1,0 +1,54 @@
+"""Attention for a few new tokens, whose cost is that of reading the cache once."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float
+
+from brojax._attention_spec import Scoring, Visibility
+from brojax.pallas._sharding import per_shard
+from brojax.pallas.attention._forward import attend
+from brojax.pallas.attention._limits import MULTIPROCESSORS
+from brojax.pallas.attention._problem import OPERAND_AXES, prepare
+
+
+def decode(
+    q: Float[Array, "B T H D"],
+    k_cache: Float[Array, "B S Hkv D"],
+    v_cache: Float[Array, "B S Hkv D"],
+    visibility: Visibility,
+    scoring: Scoring,
+) -> tuple[Float[Array, "B T H D"], Float[Array, "B H T"]]:
+    """What `forward` returns, with the visible keys dealt out among the multiprocessors."""
+    operands = (q, k_cache, v_cache, visibility, scoring)
+    return per_shard(_decode, *operands, axes=OPERAND_AXES, result_axes=("b.h", "bh"))
+
+
+@jax.jit
+def _decode(
+    q: jax.Array, k: jax.Array, v: jax.Array, visibility: Visibility, scoring: Scoring
+) -> tuple[jax.Array, jax.Array]:
+    batch, length, heads, size = q.shape
+    key_heads = k.shape[2]
+    group = heads // key_heads
+
+    # A group's heads become rows of one tile, so that they share each read of their key head.
+    rows = q.reshape(batch, length, key_heads, group, size).transpose(0, 3, 1, 2, 4)
+    rows = rows.reshape(batch, group * length, key_heads, size)
+    first, last = (jnp.tile(x, (1, group)) for x in (visibility.first, visibility.last))
+    problem = prepare(rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring)
+
+    keys = problem.tiling.decode_keys
+    splits = max(1, min(MULTIPROCESSORS // (batch * key_heads), pl.cdiv(k.shape[1], keys)))
+    out, lse = attend(problem, "attention_decode", keys=keys, workers=1, slots=3, splits=splits)
+    out = out[:, : group * length, :, :size].reshape(batch, splits, group, length, key_heads, size)
+    out = out.transpose(1, 0, 3, 4, 2, 5).reshape(splits, *q.shape)
+    lse = lse[..., : group * length].reshape(batch, splits, heads, length).swapaxes(0, 1)
+
+    # Each split's output counts by its share of the softmax's denominator.
+    whole = jax.nn.logsumexp(lse, axis=0)
+    whole = jnp.where(whole == -jnp.inf, 0, whole)
+    shares = jnp.exp(lse - whole[None]).mT[..., None]
+    return (shares * out.astype(jnp.float32)).sum(0).astype(q.dtype), whole

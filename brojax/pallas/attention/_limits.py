@@ -1,0 +1,87 @@
+"""The sizes that the kernels work in, and the calls that they cannot serve."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from brojax._attention_spec import Scoring, Visibility
+
+ROWS = 64  # Of a wgmma, and so of the tile that a worker owns.
+WORKERS = 2  # Warpgroups that compute in one block.
+MULTIPROCESSORS = 132
+
+
+class Tiling(NamedTuple):
+    """How many keys or queries one step of each kernel takes."""
+
+    forward_keys: int
+    dq_keys: int
+    dkv_queries: int
+    decode_keys: int
+
+
+# By padded head size: the largest steps that fit in registers and shared memory.
+_TILINGS = {
+    64: Tiling(128, 128, 128, 128),
+    96: Tiling(128, 128, 64, 128),
+    128: Tiling(128, 128, 64, 128),
+    256: Tiling(64, 64, 64, 64),
+}
+
+
+def tiling(head_size: int, *, dense_bias: bool, grid_width: int) -> Tiling:
+    if dense_bias:
+        return Tiling(64, 64, 64, 64)
+    if grid_width:
+        return Tiling(128 if 2 * head_size + grid_width <= 320 else 64, 64, 64, 64)
+    return _TILINGS[head_size]
+
+
+def padded_head_size(size: int) -> int:
+    return min(padded for padded in _TILINGS if padded >= size)
+
+
+def padded_grid_width(scoring: Scoring) -> int:
+    """The width of the row and column biases side by side, or 0 without them."""
+    tables = (scoring.row_bias, scoring.column_bias)
+    width = sum(table.shape[-1] for table in tables if table is not None)
+    return width + -width % 32
+
+
+def obstacle(q: jax.Array, k: jax.Array, visibility: Visibility, scoring: Scoring) -> str | None:
+    """Why `forward` and `backward` cannot serve this call, or None if they can."""
+    batch, _, heads, size = q.shape
+    if q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"takes bfloat16 or float16, and q is {q.dtype}"
+    if 0 in (*q.shape, *k.shape):
+        return f"takes no empty operand, and q is {q.shape} and k is {k.shape}"
+    if size > max(_TILINGS):
+        return f"takes head sizes up to {max(_TILINGS)}, and q's is {size}"
+    if max(batch, heads) > 65535:
+        return f"takes a batch and heads of up to 65535, and q is {q.shape}"
+    if scoring.row_bias is None or scoring.column_bias is None:
+        return None
+    if scoring.softcap is not None or scoring.bias is not None:
+        return "takes no softcap or dense bias together with row and column biases"
+    room = 256 - padded_head_size(size)  # Both gradients are summed in registers.
+    if padded_grid_width(scoring) > room:
+        return (
+            f"takes grids of up to {room} rows plus columns at head size {size}, "
+            f"and this one is {scoring.row_bias.shape[-1]} x {scoring.column_bias.shape[-1]}"
+        )
+    return None
+
+
+def decode_obstacle(
+    q: jax.Array, k: jax.Array, visibility: Visibility, scoring: Scoring
+) -> str | None:
+    """Why `decode` cannot serve this call, or None if it can."""
+    if reason := obstacle(q, k, visibility, scoring):
+        return reason
+    if jax.tree.leaves(scoring) or visibility.segment_ids is not None:
+        return "for decoding takes no bias or segment ids"
+    rows = q.shape[1] * q.shape[2] // k.shape[2]
+    if rows > ROWS:
+        return f"for decoding takes up to {ROWS} queries for each key head, and this is {rows}"
+    return None

@@ -1,0 +1,128 @@
+"""One call's operands, padded and laid out as the kernels read them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from brojax._attention_spec import Scoring, Visibility
+from brojax.pallas._tiles import Ref, tiled
+from brojax.pallas.attention import _limits
+
+# TMA clips a tile at the end of an array, but copies rows in eights.
+_COPIED = 8
+# Whatever threads read for themselves is padded to whole blocks.
+_READ = _limits.WORKERS * _limits.ROWS
+
+# The batch and head axes of `q, k, v, visibility, scoring`, for `per_shard`.
+OPERAND_AXES = ("b.h", "b.h", "b.h", "b", "BH")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Holds arrays outside a kernel, and refs to them inside it."""
+
+    scale: float = dataclasses.field(metadata={"static": True})
+    softcap: float | None = dataclasses.field(metadata={"static": True})
+    q: Ref  # [B, T, H, D]
+    k: Ref  # [B, S, Hkv, D]
+    v: Ref
+    first: Ref  # [B, T]
+    last: Ref
+    key_positions: Ref = None  # [B, S]: j for key j, or -1 if it is masked.
+    segment_ids: Ref = None  # [B, T]
+    bias: Ref = None  # [#B, #H, #T, #S]
+    # The row and column biases of all scores are `grid_bias @ grid_cells.T`.
+    grid_bias: Ref = None  # [B, H, T, W]: the two side by side.
+    grid_cells: Ref = None  # [S, W]: ones at each key's row and column.
+    # For the backward.
+    g: Ref = None  # [B, T, H, D]
+    lse: Ref = None  # [B, H, T]
+    delta: Ref = None  # [B, H, T]: Σ g·out, which equals Σ P·dP.
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[2] // self.k.shape[2]
+
+    @property
+    def tiling(self) -> _limits.Tiling:
+        width = 0 if self.grid_bias is None else self.grid_bias.shape[-1]
+        return _limits.tiling(self.q.shape[-1], dense_bias=self.bias is not None, grid_width=width)
+
+    def buffers(self, slots: int, rows: int, *names: str) -> dict[str, Ref]:
+        """Shared memory for `rows` queries or keys of each named operand that is present."""
+
+        def buffer(x: jax.Array) -> Ref:
+            if x.dtype == jnp.float32:  # lse and delta.
+                return plgpu.SMEM((slots, rows), x.dtype)
+            return tiled(slots, rows, x.shape[-1], dtype=x.dtype)
+
+        return {name: buffer(x) for name in names if (x := getattr(self, name)) is not None}
+
+    def tile(self, name: str, batch: jax.Array, head: jax.Array, span: pl.Slice) -> Ref:
+        """Inside a kernel, the part of an operand that one query head reads for this span."""
+        ref = getattr(self, name)
+        if name == "grid_cells":
+            return ref.at[span]
+        if name in ("k", "v"):
+            return ref.at[batch, span, jax.lax.div(head, jnp.int32(self.group))]
+        return ref.at[batch, span, head] if name in ("q", "g") else ref.at[batch, head, span]
+
+
+def prepare(
+    q: jax.Array, k: jax.Array, v: jax.Array, visibility: Visibility, scoring: Scoring
+) -> Problem:
+    """Lay out the forward's operands. At the usual sizes q, k and v are not copied."""
+    keys = k.shape[1]
+    size = _limits.padded_head_size(q.shape[-1])
+    q, k, v = (pad(x, {1: _COPIED, 3: size}) for x in (q, k, v))
+
+    def per_query(x: jax.Array) -> jax.Array:
+        # Padding repeats the last query, so that it makes no block need a mask.
+        return pad(x.astype(jnp.int32), {1: _READ}, mode="edge")
+
+    first, last = jnp.maximum(visibility.first, 0), jnp.minimum(visibility.last, keys - 1)
+    extras = {}
+    if visibility.key_mask is not None:
+        positions = jnp.where(visibility.key_mask, jnp.arange(keys, dtype=jnp.int32), -1)
+        extras["key_positions"] = pad(positions, {1: _READ}, constant_values=-1)
+    if visibility.segment_ids is not None:
+        extras["segment_ids"] = per_query(visibility.segment_ids)
+    if (bias := scoring.bias) is not None:
+        bias = bias if bias.dtype == q.dtype else bias.astype(jnp.float32)
+        extras["bias"] = pad(bias, {axis: _READ for axis in (2, 3) if bias.shape[axis] > 1})
+    if scoring.row_bias is not None and scoring.column_bias is not None:
+        rows, columns = scoring.row_bias.shape[-1], scoring.column_bias.shape[-1]
+        width = _limits.padded_grid_width(scoring)
+        both = jnp.concatenate([scoring.row_bias, scoring.column_bias], -1, dtype=q.dtype)
+        extras["grid_bias"] = pad(both, {2: _COPIED, 3: width})
+        key, cell = jnp.arange(k.shape[1])[:, None], jnp.arange(width)[None]
+        cells = (cell == key // columns) | (cell == rows + key % columns)
+        extras["grid_cells"] = cells.astype(q.dtype)
+    bounds = (per_query(first), per_query(last))
+    return Problem(scoring.scale, scoring.softcap, q, k, v, *bounds, **extras)
+
+
+def with_cotangent(problem: Problem, out: jax.Array, lse: jax.Array, g: jax.Array) -> Problem:
+    """Add the backward's operands."""
+    delta = (g.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1).mT
+    return dataclasses.replace(
+        problem,
+        g=pad(g.astype(problem.q.dtype), {1: _COPIED, 3: problem.q.shape[-1]}),
+        lse=pad(lse, {2: _READ}, constant_values=jnp.inf),  # Padding has weights of zero.
+        delta=pad(delta, {2: _READ}),
+    )
+
+
+def pad(x: jax.Array, multiples: dict[int, int], **options: Ref) -> jax.Array:
+    """Lengthen each given axis to a multiple of its number."""
+    widths = [(0, -size % multiples.get(axis, 1)) for axis, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, **options) if any(after for _, after in widths) else x
+
+
+def crop(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Undo padding, and take the dtype of `like`."""
+    return x[tuple(map(slice, like.shape))].astype(like.dtype)

@@ -1,0 +1,90 @@
+"""Inputs for the attention kernels, and a dense float64 reference."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from brojax._attention_spec import Scoring, Visibility
+from brojax.pallas import attention
+
+
+def operands(
+    batch, queries, keys, heads, key_heads, size, *, dtype=jnp.bfloat16, causal=False, window=None,
+    bounds=None, key_mask=None, segment_ids=None, scale=None, softcap=None, bias=None, grid=None,
+    random=True,
+):  # fmt: skip
+    """`(q, k, v, visibility, scoring, g)`. `bias` is an array or a shape, and `grid` a shape."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, dtype=dtype):
+        if not random:
+            return jax.ShapeDtypeStruct(shape, dtype)
+        return rng.standard_normal(shape).astype(dtype)
+
+    position = np.arange(queries) + keys - queries
+    first = np.maximum(position - window + 1, 0) if window else 0
+    bounds = bounds or (first, position if causal else keys - 1)
+    first, last = (np.broadcast_to(x, (batch, queries)).astype(np.int32) for x in bounds)
+    scoring = Scoring(
+        size**-0.5 if scale is None else scale,
+        softcap,
+        normal(*bias, dtype=jnp.float32) if isinstance(bias, tuple) else bias,
+        *(normal(batch, heads, queries, n) for n in grid or ()),
+    )
+    q, g = (normal(batch, queries, heads, size) for _ in range(2))
+    k, v = (normal(batch, keys, key_heads, size) for _ in range(2))
+    return q, k, v, Visibility(first, last, key_mask, segment_ids), scoring, g
+
+
+def forward_and_backward(q, k, v, visibility, scoring, g):
+    out, lse = attention.forward(q, k, v, visibility, scoring)
+    return out, lse, *attention.backward(q, k, v, visibility, scoring, out, lse, g)
+
+
+def visible(visibility, keys):
+    """[B, T, S]."""
+    key = np.arange(keys)
+    seen = (visibility.first[..., None] <= key) & (key <= visibility.last[..., None])
+    if visibility.key_mask is not None:
+        seen &= visibility.key_mask[:, None]
+    if (ids := visibility.segment_ids) is not None:
+        seen &= ids[:, :, None] == ids[:, None]
+    return seen
+
+
+def reference(q, k, v, visibility, scoring, g):
+    """What `forward_and_backward` should return."""
+    q, k, v, g, scoring = jax.tree.map(lambda x: np.asarray(x, np.float64), (q, k, v, g, scoring))
+    batch, keys, key_heads, size = k.shape
+    group = q.shape[2] // key_heads
+    q, k, v, g = (x.swapaxes(1, 2) for x in (q, k.repeat(group, 2), v.repeat(group, 2), g))
+
+    scores, slope = scoring.scale * q @ k.mT, 1
+    if cap := scoring.softcap:
+        scores = cap * np.tanh(scores / cap)
+        slope = 1 - (scores / cap) ** 2
+    if scoring.bias is not None:
+        scores = scores + scoring.bias
+    if scoring.row_bias is not None:
+        cells = scoring.row_bias[..., :, None] + scoring.column_bias[..., None, :]
+        scores = scores + cells.reshape(scores.shape)
+    scores = np.where(visible(visibility, keys)[:, None], scores, -np.inf)
+    lse = np.nan_to_num(np.logaddexp.reduce(scores, axis=-1), neginf=0)
+    weights = np.exp(scores - lse[..., None])
+
+    dweights = g @ v.mT
+    ds = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
+    if scoring.bias is not None:
+        shared = tuple(axis for axis, n in enumerate(scoring.bias.shape) if n == 1)
+        scoring = dataclasses.replace(scoring, bias=ds.sum(shared, keepdims=True))
+    if scoring.row_bias is not None:
+        by_cell = ds.reshape(cells.shape)
+        scoring = dataclasses.replace(scoring, row_bias=by_cell.sum(4), column_bias=by_cell.sum(3))
+    ds = ds * slope * scoring.scale
+    dk, dv = (
+        x.reshape(batch, key_heads, group, keys, size).sum(2) for x in (ds.mT @ q, weights.mT @ g)
+    )
+    out, dq, dk, dv = (x.swapaxes(1, 2) for x in (weights @ v, ds @ k, dk, dv))
+    return out, lse, dq, dk, dv, scoring
