@@ -10,9 +10,13 @@ from jaxtyping import Array, Float, Int
 
 from brojax.ops._checks import Checks
 from brojax.ops._delta_rule import xla
+from brojax.ops._delta_rule.stages import CHUNK
 from brojax.ops._implementation import Choice, Implementation, choose
 from brojax.ops._mesh import vary_like
 from brojax.ops._vjp import define_op
+
+_WIDEST_HEAD = 128  # A wider state fits neither the registers nor shared memory.
+_LONGEST_GRID_AXIS = 65535
 
 
 def gated_delta_rule(
@@ -35,8 +39,8 @@ def gated_delta_rule(
         S = S + beta * outer(k, v - k @ S)
         out = scale * q @ S
 
-    Time and memory are linear in T. The backward saves the operands and a 64 x 64 matrix for each
-    head and 64 tokens, and recomputes the states.
+    Time and memory are linear in T. The backward saves the operands alone, and recomputes one
+    state for every 64 tokens.
 
     Args:
         q: queries. Value head h reads head `h // (H / Hk)` of q and k.
@@ -94,12 +98,24 @@ def _call(
     check.integers("segment_ids", segment_ids, "B T")
     check.shape("scale", scale, "")
 
-    choice = choose(name, implementation, lambda: "is not written yet")
+    choice = choose(name, implementation, lambda: _obstacle(jnp.result_type(q), check.sizes))
     if isinstance(scale, jax.Array):
         out, state = op(*operands, scale=1.0, choice=choice)
         return (scale * out).astype(out.dtype), state
     scale = max(check.sizes["dk"], 1) ** -0.5 if scale is None else float(scale)
     return op(*operands, scale=scale, choice=choice)
+
+
+def _obstacle(dtype: Any, sizes: dict[str, int]) -> str | None:
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"needs bfloat16 or float16, and q is {dtype}"
+    if 0 in sizes.values():
+        return "needs operands that are not empty"
+    if (width := max(sizes["dk"], sizes["dv"])) > _WIDEST_HEAD:
+        return f"needs head sizes of at most {_WIDEST_HEAD}, and got {width}"
+    if max(sizes["B"], sizes["H"], sizes["T"] / CHUNK) > _LONGEST_GRID_AXIS:
+        return f"needs at most {_LONGEST_GRID_AXIS} rows, heads and chunks of {CHUNK} tokens"
+    return None
 
 
 def _complete(
@@ -123,38 +139,30 @@ def _complete(
     return q, k, v, log_decay, beta, state.astype(jnp.float32)
 
 
-# A model's dozens of layers then share one trace and one lowering.
-_traced_once = functools.partial(jax.jit, static_argnames=("scale", "choice"))
+@functools.partial(jax.jit, static_argnames=("stage", "scale", "choice"))
+def _run(operands: Any, *g: Array, stage: str, scale: float, choice: Choice) -> Any:
+    """Call the function named `stage` of either path. Under jit, a model's layers share a trace."""
 
+    def on_pallas(*arrays: Array) -> Any:
+        from brojax.ops._delta_rule import pallas
 
-@_traced_once
-def _forward(*operands: Any, scale: float, choice: Choice) -> tuple[Array, Array, Array]:
-    return xla.forward(*_complete(*operands), scale=scale)
+        return getattr(pallas, stage)(*arrays, scale=scale)
 
-
-@_traced_once
-def _backward(saved: Any, g: tuple[Array, Array], *, scale: float, choice: Choice) -> Any:
-    operands, inverses = saved
-    return *xla.backward(*_complete(*operands), inverses, *g, scale=scale), None
-
-
-@_traced_once
-def _recur(*operands: Any, scale: float, choice: Choice) -> tuple[Array, Array]:
-    return xla.recur(*_complete(*operands), scale=scale)
+    on_xla = functools.partial(getattr(xla, stage), scale=scale)
+    return choice.run(*_complete(*operands), *g, pallas=on_pallas, xla=on_xla)
 
 
 def _chunked_forward(*operands: Any, **options: Any) -> tuple[tuple[Array, Array], Any]:
-    out, state, inverses = _forward(*operands, **options)
-    return (out, state), (operands, inverses)
+    return _run(operands, stage="forward", **options), operands
 
 
 def _stepwise_forward(*operands: Any, **options: Any) -> tuple[tuple[Array, Array], Any]:
-    return _recur(*operands, **options), operands
+    return _run(operands, stage="recur", **options), operands
 
 
-def _stepwise_backward(operands: Any, g: tuple[Array, Array], **options: Any) -> Any:
-    return _backward(_chunked_forward(*operands, **options)[1], g, **options)
+def _backward(operands: Any, g: tuple[Array, Array], **options: Any) -> Any:
+    return *_run(operands, *g, stage="backward", **options), None
 
 
 _chunked = define_op(_chunked_forward, _backward, sharded_like=2)
-_stepwise = define_op(_stepwise_forward, _stepwise_backward, sharded_like=2)
+_stepwise = define_op(_stepwise_forward, _backward, sharded_like=2)

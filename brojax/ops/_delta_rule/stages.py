@@ -71,23 +71,33 @@ def decays(sums: Float[Array, "2 B H C"]) -> tuple[Gate, Gate, Pairs]:
 def invert(chunk: Chunk) -> Pairs:
     """(I + A)⁻¹ by block forward substitution, which is stable where a power series is not."""
     a = chunk.beta * chunk.between * _times_transposed(chunk.k, chunk.k)
-    index = np.arange(CHUNK)
-    # The level at which two tokens first share a diagonal block, of size 2 << level.
-    levels = np.where(_BELOW, np.frexp(index[:, None] ^ index)[1] - 1, -1).astype(np.int32)
+    half = CHUNK // 2
+    # Inverting the two halves on their own takes a quarter of the arithmetic.
+    top, bottom = _invert_blocks(jnp.stack([a[..., :half, :half], a[..., half:, half:]]))
+    corner = -bottom @ a[..., half:, :half] @ top
+    return jnp.block([[top, jnp.zeros_like(top)], [corner, bottom]])
 
-    def double_blocks(level: Array, inverse: Pairs) -> Pairs:
+
+def _invert_blocks(a: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
+    """(I + a)⁻¹ from a's entries below the diagonal, doubling the inverted blocks each round."""
+    size = a.shape[-1]
+    row, column = np.indices((size, size), np.int32)
+    # The level at which two tokens first share a diagonal block, of size 2 << level.
+    levels = np.where(row > column, np.frexp(row ^ column)[1] - 1, -1)
+
+    def double_blocks(level: Array, inverse: Array) -> Array:
         return inverse - inverse @ jnp.where(level == levels, a, 0) @ inverse
 
-    pairs = np.eye(CHUNK, dtype=np.float32) - jnp.where(levels == 0, a, 0)
-    return lax.fori_loop(1, CHUNK.bit_length() - 1, double_blocks, pairs)
+    pairs = np.eye(size, dtype=np.float32) - jnp.where(levels == 0, a, 0)
+    return lax.fori_loop(1, size.bit_length() - 1, double_blocks, pairs)
 
 
-def advance(chunk: Chunk, inverse: Pairs, state: State) -> tuple[State, Values, Values]:
-    """The serial step: the next state, R and U."""
+def advance(chunk: Chunk, inverse: Pairs, state: State) -> tuple[State, Values]:
+    """The serial step: the next state and U."""
     missed = chunk.v - chunk.from_start * (chunk.k @ state)
     written = inverse @ (chunk.beta * missed)
     state = chunk.across * state + _transposed_times(chunk.k, chunk.to_end * written)
-    return state, missed, written
+    return state, written
 
 
 def scores(chunk: Chunk) -> Pairs:
@@ -113,19 +123,17 @@ def retreat(chunk: Chunk, inverse: Pairs, dout: Values, dnext: State) -> tuple[S
 def chunk_gradients(
     chunk: Chunk,
     state: State,
-    missed: Values,
     written: Values,
     dout: Values,
     dnext: State,
     dtarget: Values,
 ) -> tuple[Keys, Keys, Values, Gate, Gate]:
     """The gradients of q, k, v, log_decay and beta, given both passes' results for this chunk."""
-    q, k, _, beta, from_start, to_end, between = chunk
-    dv = beta * dtarget
+    q, k, v, beta, from_start, to_end, between = chunk
 
     # Through the two states.
     dq_read = from_start * _times_transposed(dout, state)
-    dk_recall = -from_start * _times_transposed(dv, state)
+    dk_recall = -from_start * _times_transposed(dtarget, state)
     dk_write = to_end * _times_transposed(written, dnext)
 
     # Through Q Kᵀ and K Kᵀ. The gradient of A is -dtarget Uᵀ, which needs no further inverse.
@@ -134,17 +142,18 @@ def chunk_gradients(
     dkk = beta * da
     qk, kk = _times_transposed(q, k), _times_transposed(k, k)
     dq = dq_read + dqk @ k
-    dk = dk_recall + dk_write + _transposed_times(dqk, q) + (dkk + dkk.mT) @ k
-    dbeta = _row_sums(dtarget * missed) + _row_sums(da * kk)
+    dk = beta * dk_recall + dk_write + _transposed_times(dqk, q) + (dkk + dkk.mT) @ k
+    recall = _row_sums(k * dk_recall)
+    dbeta = _row_sums(dtarget * v) + recall + _row_sums(da * kk)
 
     # A token's decay is part of every span that starts before it and ends at or after it. Adding
     # up just those, and cancelling nothing, leaves exact zeros where the state was forgotten.
-    from_entry = _row_sums(q * dq_read + k * dk_recall)
+    from_entry = _row_sums(q * dq_read) + beta * recall
     from_earlier = (dqk * qk + dkk * kk) @ _BELOW.T.astype(np.float32)
     to_exit = _row_sums(k * dk_write)
     spans = jnp.where(_UP_TO, from_entry + from_earlier, to_exit).sum(-2)[..., None]
     dlog_decay = spans + chunk.across * (state * dnext).sum((-2, -1), keepdims=True)
-    return dq, dk, dv, dlog_decay, dbeta
+    return dq, dk, beta * dtarget, dlog_decay, dbeta
 
 
 def _times_transposed(a: Array, b: Array) -> Array:

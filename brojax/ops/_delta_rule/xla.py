@@ -1,7 +1,7 @@
 """The XLA path: the stages run over a sequence's chunks, and the token-by-token step."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,67 +11,46 @@ from jaxtyping import Array, Float
 from brojax.ops._delta_rule import stages
 from brojax.ops._delta_rule.stages import CHUNK, Chunk, State
 
-Inverses = Float[Array, "B H N C C"]
-
 
 def forward(
     q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: State, *, scale: float
-) -> tuple[Array, State, Inverses]:
-    """The output, the last state, and each chunk's inverse for the backward."""
+) -> tuple[Array, State]:
+    """The output and the last state."""
 
-    def prepare(operands: tuple[Array, ...]) -> tuple[Chunk, Array]:
-        chunk = _open(*operands)
-        return chunk, stages.invert(chunk)
+    def read(chunk: Chunk, past: _Past) -> Array:
+        out = scale * stages.read(chunk, past.state, past.written)
+        return out.swapaxes(1, 2).astype(v.dtype)
 
-    def step(state: State, prepared: tuple[Chunk, Array]) -> tuple[State, tuple[Array, Array]]:
-        following, _, written = stages.advance(*prepared, state)
-        return following, (state, written)
-
-    def finish(prepared: tuple[Chunk, Array], stepped: tuple[Array, Array]) -> tuple[Array, Array]:
-        chunk, inverse = prepared
-        out = scale * stages.read(chunk, *stepped)
-        return out.swapaxes(1, 2).astype(v.dtype), inverse.astype(v.dtype)
-
-    state, (out, inverses) = _sweep(prepare, step, finish, state, _split(q, k, v, log_decay, beta))
-    return _join(out, v.shape[1]), state, jnp.moveaxis(inverses, 0, 2)
+    state, out = _advance_through(_split(q, k, v, log_decay, beta), state, read)
+    return _join(out, v.shape[1]), state
 
 
-def backward(
-    q: Array,
-    k: Array,
-    v: Array,
-    log_decay: Array,
-    beta: Array,
-    state: State,
-    inverses: Inverses,
-    dout: Array,
-    dstate: State,
-    *,
-    scale: float,
-) -> tuple[Array, ...]:
-    """The gradients of the first six operands."""
-    chunks = _split(q, k, v, log_decay, beta), jnp.moveaxis(inverses, 2, 0)
-    history = _replay(state, chunks)
+def backward(*arrays: Array, scale: float) -> tuple[Array, ...]:
+    """The gradients of the six operands, which the two results' cotangents follow."""
+    q, k, v, log_decay, beta, state, dout, dlast = arrays
+    chunks = _split(q, k, v, log_decay, beta)
+    _, history = _advance_through(chunks, state, lambda _, past: past)
 
-    def prepare(sliced: Any) -> tuple[Chunk, Array, Array, tuple[Array, ...]]:
-        (operands, inverse), dout, past = sliced
-        return _open(*operands), inverse.astype(jnp.float32), scale * _by_head(dout), past
+    def prepare(sliced: Any) -> tuple[Chunk, _Past, Array]:
+        operands, past, dout = sliced
+        return _open(*operands), past, scale * _by_head(dout)
 
     def step(dnext: State, prepared: Any) -> tuple[State, tuple[Array, Array]]:
-        chunk, inverse, dout, _ = prepared
-        dstate, dtarget = stages.retreat(chunk, inverse, dout, dnext)
+        chunk, past, dout = prepared
+        dstate, dtarget = stages.retreat(chunk, past.inverse, dout, dnext)
         return dstate, (dnext, dtarget)
 
     def finish(prepared: Any, stepped: tuple[Array, Array]) -> tuple[Array, ...]:
-        chunk, _, dout, past = prepared
-        dq, dk, dv, *dgates = stages.chunk_gradients(chunk, *past, dout, *stepped)
+        chunk, past, dout = prepared
+        grads = stages.chunk_gradients(chunk, past.state, past.written, dout, *stepped)
+        dq, dk, dv, dlog_decay, dbeta = grads
         wide = _sum_groups(dq, q.shape[2]), _sum_groups(dk, q.shape[2]), dv
-        grads = *(x.astype(v.dtype) for x in wide), *(x[..., 0] for x in dgates)
-        return tuple(x.swapaxes(1, 2) for x in grads)
+        by_head = *(x.astype(v.dtype) for x in wide), dlog_decay[..., 0], dbeta[..., 0]
+        return tuple(x.swapaxes(1, 2) for x in by_head)
 
-    operands = chunks, _chunked(dout), history
-    dstate, grads = _sweep(prepare, step, finish, dstate, operands, reverse=True)
-    return *(_join(x, v.shape[1]) for x in grads), dstate
+    sliced = chunks, history, _chunked(dout)
+    dfirst, grads = _sweep(prepare, step, finish, dlast, sliced, reverse=True)
+    return *(_join(x, v.shape[1]) for x in grads), dfirst
 
 
 def recur(
@@ -93,18 +72,29 @@ def recur(
     return out.swapaxes(0, 1).astype(v.dtype), state
 
 
-def _replay(state: State, chunks: Any) -> tuple[Array, Array, Array]:
-    """Each chunk's entering state, R and U, which the forward does not keep."""
+class _Past(NamedTuple):
+    """What the forward recurrence works out for a chunk."""
 
-    def prepare(sliced: Any) -> tuple[Chunk, Array]:
-        operands, inverse = sliced
-        return _open(*operands), inverse.astype(jnp.float32)
+    inverse: Array
+    state: Array  # The one that enters.
+    written: Array
 
-    def step(state: State, prepared: tuple[Chunk, Array]) -> tuple[State, tuple[Array, ...]]:
-        following, missed, written = stages.advance(*prepared, state)
-        return following, (state, missed, written)
 
-    return _sweep(prepare, step, lambda _, stepped: stepped, state, chunks)[1]
+def _advance_through(
+    chunks: Any, state: State, finish: Callable[[Chunk, _Past], Any]
+) -> tuple[State, Any]:
+    """The last state, and what `finish` makes of each chunk."""
+
+    def prepare(operands: tuple[Array, ...]) -> tuple[Chunk, Array]:
+        chunk = _open(*operands)
+        return chunk, stages.invert(chunk)
+
+    def step(state: State, prepared: tuple[Chunk, Array]) -> tuple[State, _Past]:
+        chunk, inverse = prepared
+        following, written = stages.advance(chunk, inverse, state)
+        return following, _Past(inverse, state, written)
+
+    return _sweep(prepare, step, lambda prepared, past: finish(prepared[0], past), state, chunks)
 
 
 def _sweep(

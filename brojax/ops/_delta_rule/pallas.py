@@ -1,0 +1,92 @@
+"""The Pallas path: the kernels in order, on operands padded to their tiles.
+
+Import this only where a kernel will run: older versions of JAX cannot.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from brojax.ops._delta_rule import stages
+from brojax.pallas import delta_rule as kernels
+from brojax.pallas._sharding import per_shard
+from brojax.pallas.delta_rule import CHUNK
+
+_TOKENS, _STATE = "b.h", "bh"
+_OPERANDS = (*[_TOKENS] * 5, _STATE)
+_RESULTS = (_TOKENS, _STATE)
+
+
+def _on_each_device(axes: tuple[str, ...], result_axes: tuple[str, ...]) -> Callable[..., Any]:
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def sharded(*operands: Array, scale: float) -> Any:
+            local = functools.partial(function, scale=scale)
+            return per_shard(local, *operands, axes=axes, result_axes=result_axes)
+
+        return sharded
+
+    return wrap
+
+
+@_on_each_device(_OPERANDS, _RESULTS)
+def forward(*operands: Array, scale: float) -> tuple[Array, Array]:
+    """The output and the last state."""
+    _, _, v, _, _, state = operands
+    chunks, first_state = _prepare(*operands, scale=scale)
+    out, last_state = kernels.forward_pass(chunks, first_state, scale=scale)
+    return _crop(out, v), _crop(last_state.mT, state)
+
+
+@_on_each_device(_OPERANDS + _RESULTS, _OPERANDS)
+def backward(*arrays: Array, scale: float) -> tuple[Array, ...]:
+    """The gradients of the six operands, which the two results' cotangents follow."""
+    *operands, dout, dlast = arrays
+    dout, dlast = _pad(dout, 1, 3), _pad(dlast, 2, 3).mT
+    chunks, first_state = _prepare(*operands, scale=scale)
+    written, states = kernels.replay_pass(chunks, first_state)
+    dtarget, dfirst, dnext = kernels.reverse_pass(chunks._replace(values=dout), dlast, scale=scale)
+    head = kernels.Head(chunks.gates, chunks.values, written, dout, dtarget, states, dnext)
+    grads = kernels.chunk_gradients(chunks.q, chunks.k, head, scale=scale)
+    return tuple(map(_crop, (*grads, dfirst.mT), operands))
+
+
+@_on_each_device(_OPERANDS, _RESULTS)
+def recur(*operands: Array, scale: float) -> tuple[Array, Array]:
+    """The output and the last state, one token at a time."""
+    q, k, v, log_decay, beta, state = operands
+    padded = _pad(q, 3), _pad(k, 3), _pad(v, 3), log_decay, beta, _pad(state, 2, 3)
+    out, last_state = kernels.recur(*padded, scale=scale)
+    return _crop(out, v), _crop(last_state, state)
+
+
+def gate_table(
+    log_decay: Float[Array, "B T H"], beta: Float[Array, "B T H"]
+) -> Float[Array, "B H N gate C"]:
+    batch, _, heads = beta.shape
+    log_decay, beta = (_pad(x, 1).mT.reshape(batch, heads, -1, CHUNK) for x in (log_decay, beta))
+    coarse, fine = stages.running_sums(log_decay)
+    to_end = jnp.exp((coarse[..., -1:] - coarse) + (fine[..., -1:] - fine))
+    return kernels.Gates(beta, coarse, fine, jnp.exp(coarse + fine), to_end).table()
+
+
+def _prepare(
+    q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array, *, scale: float
+) -> tuple[kernels.Operands, Array]:
+    q, k, v = (_pad(x, 1, 3) for x in (q, k, v))
+    gates = gate_table(log_decay, beta)
+    inverse, scores = kernels.prepare_pairs(q, k, gates, scale=scale)
+    return kernels.Operands(k, v, gates, inverse, q, scores), _pad(state, 2, 3).mT
+
+
+def _pad(x: Array, *axes: int) -> Array:
+    """Zeros, as tokens or as channels, change no result."""
+    return jnp.pad(x, [(0, -size % CHUNK if i in axes else 0) for i, size in enumerate(x.shape)])
+
+
+def _crop(x: Array, like: Array) -> Array:
+    return lax.slice(x, (0,) * x.ndim, like.shape)

@@ -1,0 +1,24 @@
+"""The gated delta rule's kernels, one for each stage.
+
+The chunked kernels take a whole number of chunks, and head sizes of 64 or 128. Their states are
+transposed, [dv, dk], for the reason that `serial` gives.
+"""
+
+from brojax.pallas.delta_rule.chunks import CHUNK, Gates
+from brojax.pallas.delta_rule.gradients import Head, chunk_gradients
+from brojax.pallas.delta_rule.pairs import prepare_pairs
+from brojax.pallas.delta_rule.serial import Operands, forward_pass, replay_pass, reverse_pass
+from brojax.pallas.delta_rule.step import recur
+
+__all__ = [
+    "CHUNK",
+    "Gates",
+    "Head",
+    "Operands",
+    "chunk_gradients",
+    "forward_pass",
+    "prepare_pairs",
+    "recur",
+    "replay_pass",
+    "reverse_pass",
+]

@@ -1,0 +1,211 @@
+"""Each chunk's gradients, in parallel, from what the replay and the reverse pass left.
+
+A block takes one chunk of one key head, and its value heads in turn: dq and dk are then summed in
+shared memory, with no atomics.
+
+Left operands are read into registers first. The compiler works out the address of each operand in
+shared memory ahead of the loop over heads, and that many addresses would spill.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from brojax.pallas._launch import index_along, launch
+from brojax.pallas._tiles import PER_ROW, Ref, full, load, matmul, per_row, tiled
+from brojax.pallas.delta_rule import chunks
+from brojax.pallas.delta_rule.chunks import CHUNK, PAIRS, Gates, down_rows
+
+Keys = Float[Array, "B T Hk dk"]
+Gate = Float[Array, "B T H"]
+
+
+class Head(NamedTuple):
+    """What belongs to a value head: whole arrays, or inside the kernel one chunk of each."""
+
+    gates: Any
+    v: Any
+    written: Any
+    dout: Any
+    dtarget: Any
+    state: Any
+    dnext: Any
+
+
+class _Sums(NamedTuple):
+    """For each token: its dbeta, and the gradients of the log decays of four kinds of span."""
+
+    dbeta: jax.Array
+    within: jax.Array  # All those between two of the chunk's tokens that hold this token's decay.
+    from_start: jax.Array
+    to_end: jax.Array
+    across: jax.Array  # One share of it.
+
+    def dlog_decay(self) -> jax.Array:
+        """A token's decay is part of every span that starts before it and does not end before."""
+        up_to = jnp.tri(CHUNK, dtype=bool)
+        sides = jnp.where(up_to, self.from_start[..., None], self.to_end[..., None])
+        return self.within + (sides + self.across[..., None]).sum(-2)
+
+
+class _Memory(NamedTuple):
+    q: Ref
+    k: Ref
+    head: Head
+    dqk: Ref
+    dkk: Ref
+    dspans: Ref
+    dq: Ref
+    dk: Ref
+    dgates: Ref
+
+
+def chunk_gradients(
+    q: Keys, k: Keys, head: Head, *, scale: float
+) -> tuple[Keys, Keys, Float[Array, "B T H dv"], Gate, Gate]:
+    """The gradients of q, k, v, log_decay and beta."""
+    batch, heads, count, dv, dk = head.state.shape
+    key_heads, dtype = k.shape[2], k.dtype
+    group = heads // key_heads
+
+    def body(inputs: Any, outputs: Any, scratch: Any) -> None:
+        (q_all, k_all, arrays), (dq_all, dk_all, dv_all, dgates_all) = inputs, outputs
+        s, keys_ready, tokens_ready, states_ready = scratch
+        b, n, key_head = map(index_along, ("batch", "chunk", "head"))
+        tokens, end = chunks.tokens_of(n), (key_head + 1) * group
+        keys = b, tokens, key_head
+
+        def fetch(h: jax.Array) -> None:
+            places = (b, h, n), *[(b, tokens, h)] * 4, *[(b, h, n)] * 2
+            copies = [(x.at[at], to) for x, at, to in zip(arrays, places, s.head, strict=True)]
+            chunks.fetch(copies[:-2], tokens_ready)
+            chunks.fetch(copies[-2:], states_ready)
+
+        def take_head(h: jax.Array) -> None:
+            gates = chunks.gate_rows(s.head.gates)
+            plgpu.barrier_wait(tokens_ready)
+            within, dbeta = _through_pairs(s, gates, scale)
+            dbeta += _through_values(s, gates)
+            chunks.send((s.head.v, dv_all.at[b, tokens, h]))
+
+            plgpu.barrier_wait(states_ready)
+            sums = _through_states(s, gates, scale, within, dbeta)
+            # dv and the previous head's gate gradients have to leave their buffers first.
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            for row, vector in enumerate(sums):
+                s.dgates[row] = vector
+            chunks.send((s.dgates, dgates_all.at[b, h, n]))
+            pl.when(h + 1 < end)(lambda: fetch(h + 1))
+
+        chunks.fetch([(q_all.at[keys], s.q), (k_all.at[keys], s.k)], keys_ready)
+        fetch(key_head * group)
+        s.dq[...] = s.dk[...] = full((CHUNK, dk), 0.0, dtype)
+        plgpu.barrier_wait(keys_ready)
+        pl.loop(key_head * group, end)(take_head)
+        chunks.send((s.dq, dq_all.at[keys]), (s.dk, dk_all.at[keys]))
+        plgpu.wait_smem_to_gmem(0)
+
+    keys, values, pairs = (tiled(CHUNK, width, dtype=dtype) for width in (dk, dv, CHUNK))
+    state = tiled(dv, dk, dtype=dtype)
+    memory = _Memory(
+        q=keys,
+        k=keys,
+        head=Head(chunks.gate_memory(), values, values, values, values, state, state),
+        dqk=pairs,
+        dkk=pairs,
+        dspans=tiled(*PAIRS, dtype=jnp.bfloat16),  # For float32's range.
+        dq=keys,
+        dk=keys,
+        dgates=plgpu.SMEM((len(_Sums._fields), CHUNK), jnp.float32),
+    )
+    scratch = memory, *(plgpu.Barrier(num_arrivals=copies) for copies in (2, 5, 2))
+    outputs = (
+        *(jax.ShapeDtypeStruct(x.shape, dtype) for x in (q, k, head.v)),
+        jax.ShapeDtypeStruct((batch, heads, count, len(_Sums._fields), CHUNK), jnp.float32),
+    )
+    grid = {"batch": batch, "chunk": count, "head": key_heads}
+    dq_all, dk_all, dv_all, table = launch(
+        body, (q, k, head), outputs, scratch, name="delta_rule_gradients", grid=grid
+    )
+    sums = _Sums(*jnp.unstack(table, axis=3))
+    dlog_decay, dbeta = (lax.collapse(x, 2).mT for x in (sums.dlog_decay(), sums.dbeta))
+    return dq_all, dk_all, dv_all, dlog_decay, dbeta
+
+
+def _through_pairs(s: _Memory, gates: Gates, scale: float) -> tuple[jax.Array, jax.Array]:
+    """Store the gradients of Q Kᵀ and K Kᵀ, and return `within` and a part of dbeta."""
+
+    def products(a: Ref, b: Ref) -> jax.Array:
+        return matmul(a[...], b, transpose_b=True, only_copied=True)
+
+    between, beta = chunks.between(gates), down_rows(gates.beta)
+    s.dqk[...] = (scale * between * products(s.head.dout, s.head.written)).astype(s.dqk.dtype)
+    da = chunks.below_diagonal(-between * products(s.head.dtarget, s.head.written))
+    s.dkk[...] = (beta * da).astype(s.dkk.dtype)
+    da_kk = da * products(s.k, s.k)
+    dbeta = da_kk.sum(1)
+    dspans = beta * da_kk + products(s.q, s.k) * _read(s.dqk)
+    s.dspans[...] = dspans.astype(s.dspans.dtype)
+
+    # Token m's decay is in the span from j to i where j < m <= i.
+    onward = 1 - chunks.below_diagonal(full(PAIRS, 1.0))
+    reaching = matmul(onward.astype(s.dspans.dtype), s.dspans)
+    return chunks.below_diagonal(reaching).sum(1), dbeta
+
+
+def _through_values(s: _Memory, gates: Gates) -> jax.Array:
+    """Put dv in the place of v, and return v's part of dbeta."""
+    dtarget = _read(s.head.dtarget)
+    dbeta = (dtarget * _read(s.head.v)).sum(1)
+    s.head.v[...] = (down_rows(gates.beta, dtarget.shape[1]) * dtarget).astype(s.head.v.dtype)
+    return dbeta
+
+
+def _through_states(
+    s: _Memory, gates: Gates, scale: float, within: jax.Array, dbeta: jax.Array
+) -> _Sums:
+    """Add this head's dq and dk to `s.dq` and `s.dk`, and complete the gates' gradients."""
+    head, beta = s.head, load(gates.beta, PER_ROW)
+
+    def add_channels(part: jax.Array, sums: _Sums) -> _Sums:
+        dbeta, within, from_start, to_end, across = sums
+        q, k, state, dnext, dq_sum, dk_sum = (
+            ref.at[:, pl.ds(part * CHUNK, CHUNK)]
+            for ref in (s.q, s.k, head.state, head.dnext, s.dq, s.dk)
+        )
+        for start in range(0, state.shape[0], CHUNK):
+            rows = pl.ds(start, CHUNK)
+            across += chunks.across(gates) * (_read(state.at[rows]) * _read(dnext.at[rows])).sum(1)
+
+        dq = scale * down_rows(gates.from_start) * matmul(head.dout[...], state, only_copied=True)
+        from_start += (dq * _read(q)).sum(1)
+        _add_to(dq_sum, matmul(s.dqk[...], k, add_to=dq))
+
+        dk_recall = -down_rows(gates.from_start) * matmul(
+            head.dtarget[...], state, only_copied=True
+        )
+        recall = (dk_recall * _read(k)).sum(1)
+        dk_write = down_rows(gates.to_end) * matmul(head.written[...], dnext, only_copied=True)
+        to_end += (dk_write * _read(k)).sum(1)
+        dk = matmul(s.dqk, q, transpose_a=True, add_to=dk_write + per_row(beta, PAIRS) * dk_recall)
+        dk = matmul(s.dkk, k, transpose_a=True, add_to=dk)
+        _add_to(dk_sum, matmul(s.dkk[...], k, add_to=dk))
+        return _Sums(dbeta + recall, within, from_start + beta * recall, to_end, across)
+
+    # 64 key channels at a time: all 128 would not fit in the registers.
+    zeros = full((CHUNK,), 0.0, layout=PER_ROW)
+    sums = _Sums(dbeta, within, zeros, zeros, zeros)
+    return lax.fori_loop(0, s.k.shape[1] // CHUNK, add_channels, sums)
+
+
+def _read(ref: Ref) -> jax.Array:
+    return ref[...].astype(jnp.float32)
+
+
+def _add_to(total: Ref, value: jax.Array) -> None:
+    total[...] = (_read(total) + value).astype(total.dtype)
