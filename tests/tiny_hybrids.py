@@ -1,4 +1,8 @@
-"""Configs of the hybrids for `tests.tiny.tiny_model`. No two sizes that could be confused agree."""
+"""The hybrids' configs for `tests.tiny.tiny_model`, and their layers with random weights."""
+
+import jax
+import numpy as np
+from flax import nnx
 
 from tests.tiny import LLAMA
 
@@ -23,3 +27,12 @@ QWEN3_5_MOE = QWEN3_5 | {
     "router_aux_loss_coef": 0.5,
 }
 QWEN3_NEXT = QWEN3_5_MOE | {"model_type": "qwen3_next"}
+
+
+def random_layer(cls, *args, **options):
+    """Built without compiling an initialiser, and with no weight left at 0 or 1."""
+    layer = nnx.eval_shape(lambda: cls(*args, **options, rngs=nnx.Rngs(0)))
+    rng = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda x: jax.device_put(rng.normal(0, 0.3, x.shape).astype(x.dtype)), layer
+    )

@@ -7,7 +7,6 @@ No pair is dropped, however uneven the routing.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +35,8 @@ def routed_experts(
 
     def local(x: Array, chosen: Array, shares: Array, *weights: Array) -> Array:
         tokens = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, shares))
-        return _routed(*tokens, *weights).reshape(x.shape)
+        tiling = choose_tiling(chosen.size, len(down), on_cpu=_on_cpu())
+        return _routed(*tokens, *weights, tiling=tiling).reshape(x.shape)
 
     # Each device sorts its own tokens: sorting them all together would gather the batch.
     batch = "b" if x.ndim > 1 else ""
@@ -49,20 +49,21 @@ class Tiling(NamedTuple):
     group: int  # Tiles in one step of the loop.
 
 
-def cpu_tiling(pairs: int, experts: int) -> Tiling:
-    """Padding costs as much as real rows, so a tile is a part of an expert's mean run."""
-    return Tiling(_rows(pairs, experts, share=0.5, fewest=8, most=256), 1)
+def choose_tiling(pairs: int, experts: int, *, on_cpu: bool) -> Tiling:
+    """A tile is a power of two near some share of an expert's mean run.
 
-
-def accelerator_tiling(pairs: int, experts: int) -> Tiling:
-    """Reading the weights costs more than padding, and only many tiles at once fill the device."""
-    return Tiling(_rows(pairs, experts, share=1.25, fewest=16, most=512), 32)
-
-
-def _rows(pairs: int, experts: int, *, share: float, fewest: int, most: int) -> int:
+    On a CPU padding costs as much as real rows. On an accelerator reading the weights costs more,
+    and only many tiles at once fill the device.
+    """
+    share, fewest, most, group = (0.5, 8, 256, 1) if on_cpu else (1.25, 16, 512, 32)
     if 2 * pairs <= experts:  # Decoding: few pairs share an expert, so each fetches its own.
-        return 1
-    return min(max(1 << math.ceil(share * pairs / experts - 1).bit_length(), fewest), most)
+        return Tiling(1, group)
+    rows = 1 << math.ceil(share * pairs / experts - 1).bit_length()
+    return Tiling(min(max(rows, fewest), most), group)
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 class _Plan(NamedTuple):
@@ -95,9 +96,9 @@ def _plan(chosen: Int[Array, "N k"], num_experts: int, tiling: Tiling) -> _Plan:
     return _Plan(tile_experts, in_slots, slots.reshape(chosen.shape), -(-filled_tiles // group))
 
 
-def forward(
-    x: Array, chosen: Array, shares: Array, gate_up: Array, down: Array, *, tiling: Tiling
-) -> Array:
+@functools.partial(jax.jit, static_argnames="tiling")
+def _forward(*operands: Array, tiling: Tiling) -> tuple[Array, tuple[Array, ...]]:
+    x, chosen, shares, gate_up, down = operands
     plan = _plan(chosen, len(down), tiling)
 
     def step(i: Array, outputs: Array) -> Array:
@@ -109,13 +110,12 @@ def forward(
 
     outputs = vary_like(jnp.zeros((*plan.pairs.shape, x.shape[1]), x.dtype), x)
     outputs = lax.fori_loop(0, plan.filled_steps, step, outputs)
-    return _collect(outputs, plan, shares).astype(x.dtype)
+    return _collect(outputs, plan, shares).astype(x.dtype), operands
 
 
-def backward(
-    x: Array, chosen: Array, shares: Array, gate_up: Array, down: Array, g: Array, *, tiling: Tiling
-) -> tuple[Array, Array, Array, Array]:
-    """The gradients of x, shares, gate_up and down."""
+@functools.partial(jax.jit, static_argnames="tiling")
+def _backward(operands: tuple[Array, ...], g: Array, *, tiling: Tiling) -> tuple[Array | None, ...]:
+    x, chosen, shares, gate_up, down = operands
     plan = _plan(chosen, len(down), tiling)
 
     def step(i: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -146,7 +146,8 @@ def backward(
         *(jnp.zeros(a.shape, jnp.float32) for a in (plan.pairs, gate_up, down)),
     )
     dinputs, dshares, *dweights = lax.fori_loop(0, plan.filled_steps, step, vary_like(zeros, x))
-    return _collect(dinputs, plan, jnp.ones_like(shares)), dshares.ravel()[plan.slots], *dweights
+    dx = _collect(dinputs, plan, jnp.ones_like(shares))
+    return dx, None, dshares.ravel()[plan.slots], *dweights
 
 
 def _take(rows: Array, index: Array) -> Array:
@@ -181,23 +182,4 @@ def _collect(by_slot: Array, plan: _Plan, shares: Float[Array, "N k"]) -> Float[
     return (rows * shares.astype(jnp.float32)[..., None]).sum(1)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _tiled_for_platform(function: Callable[..., Any], *operands: Array) -> Any:
-    _, chosen, _, gate_up, *_ = operands
-    on_cpu, elsewhere = (
-        functools.partial(function, tiling=tiling(chosen.size, len(gate_up)))
-        for tiling in (cpu_tiling, accelerator_tiling)
-    )
-    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
-
-
-def _routed_forward(*operands: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _tiled_for_platform(forward, *operands), operands
-
-
-def _routed_backward(operands: tuple[Array, ...], g: Array) -> tuple[Array | None, ...]:
-    dx, *others = _tiled_for_platform(backward, *operands, g)
-    return dx, None, *others
-
-
-_routed = define_op(_routed_forward, _routed_backward)
+_routed = define_op(_forward, _backward)
