@@ -1,5 +1,6 @@
 """`brojax generate`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -11,6 +12,11 @@ from brojax.cli._runtime import Model, runtime
 def generate(
     model: Model,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="A question, or a text to continue.")],
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image to ask about. Repeat for more.")
+    ] = None,
+    min_pixels: Annotated[int | None, Option(min=1, help="Enlarge images below this area.")] = None,
+    max_pixels: Annotated[int | None, Option(min=1, help="Shrink images above this area.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     chat: Annotated[bool, Option(help="Use the chat template, if the model has one.")] = True,
     max_new_tokens: Annotated[
@@ -24,15 +30,8 @@ def generate(
     """Answer a prompt, and print the text as it comes."""
     import jax
 
-    processor = brojax.load_processor(model)
-    if chat and processor.tokenizer.chat_template:
-        turns = [("system", system), ("user", prompt)]
-        arrays = processor(messages=[{"role": r, "content": c} for r, c in turns if c is not None])
-    elif system is None:
-        arrays = processor(prompt)
-    else:
-        raise ValueError("--system needs a chat template, and none is in use")
-
+    processor = brojax.load_processor(model, min_pixels=min_pixels, max_pixels=max_pixels)
+    arrays = _encode(processor, prompt, image or [], system, chat)
     with runtime() as dtype:
         loaded = brojax.load(model, dtype=dtype)
         room = loaded.config.rotary.context_length - arrays["input_ids"].shape[1]
@@ -48,6 +47,26 @@ def generate(
             callback=lambda ids: printer.add(int(ids[0])),
         )
         print()
+
+
+def _encode(processor: Any, prompt: str, images: list[Path], system: str | None, chat: bool) -> Any:
+    """The images come before the prompt, unless it has a marker where each one goes."""
+    from brojax.data._vision_processor import IMAGE_MARKER, VisionProcessor
+
+    if not hasattr(processor, "tokenizer"):
+        raise ValueError("generate needs a language model, and this one has no tokenizer")
+    if images and not isinstance(processor, VisionProcessor):
+        raise ValueError("--image needs a Qwen-VL, and this model reads only text")
+    options = {"images": images} if images else {}
+    if IMAGE_MARKER not in prompt:
+        prompt = IMAGE_MARKER * len(images) + prompt
+    if chat and processor.tokenizer.chat_template:
+        turns = [("system", system), ("user", prompt)]
+        messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+        return processor(messages=messages, **options)
+    if system is not None:
+        raise ValueError("--system needs a chat template, and none is in use")
+    return processor(prompt, **options)
 
 
 class _Printer:

@@ -11,6 +11,8 @@ from brojax.models.decoder._rotary import rope_settings
 from brojax.models.qwen_vl._inputs import ARRAY_NAMES, prepare_media, read_media
 from brojax.models.qwen_vl._vision_config import VisionConfig
 
+MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
+
 # What an omitted key means, where that differs from the decoder's own family.
 _QWEN2_TEXT = {
     "vocab_size": 152064,

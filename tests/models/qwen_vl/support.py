@@ -1,6 +1,13 @@
 """Tiny configs of each generation of Qwen-VL, and prompts with images and videos in them."""
 
+import copy
+import json
+
 import numpy as np
+from PIL import Image
+
+import brojax
+from tests.tiny import BYTE_VOCABULARY, CHAT_TEMPLATE, tiny_model, write_byte_tokenizer
 
 IMAGE, VIDEO = 96, 97
 PATCH_VALUES = 3 * 2 * 2 * 2
@@ -94,3 +101,49 @@ def prompts(*rows, left=(), timestamps=False, seed=0):
             patches = np.prod(grids[kind], axis=1).sum()
             arrays[pixels] = rng.standard_normal((patches, PATCH_VALUES), np.float32)
     return arrays
+
+
+VISION_TOKENS = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
+VISION_TEMPLATE = CHAT_TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}",
+)
+PREPROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "patch_size": 2,
+    "min_pixels": 16,
+    "max_pixels": 1024,
+    "image_mean": [0.5, 0.4, 0.3],
+    "image_std": [0.2, 0.25, 0.5],
+}
+
+
+def write_vision_checkpoint(folder, model_type="qwen2_5_vl"):
+    """A tiny model with a byte tokenizer, a chat template and an image processor's settings."""
+    config = copy.deepcopy(CONFIGS[model_type])
+    config |= {"image_token_id": BYTE_VOCABULARY, "video_token_id": BYTE_VOCABULARY + 1}
+    text = {"vocab_size": BYTE_VOCABULARY + len(VISION_TOKENS), "eos_token_id": 2}
+    config.get("text_config", config).update(text)
+    brojax.save(tiny_model(config), folder)
+    write_byte_tokenizer(folder, VISION_TEMPLATE, VISION_TOKENS)
+    (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
+    return folder
+
+
+def picture(width, height, seed=0):
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(0, 256, (height, width, 3), "uint8")
+    )
+
+
+def asking(*parts):
+    """A user's turn. A string is text, a dict is a part as it is, and anything else an image."""
+
+    def as_part(part):
+        kind = "text" if isinstance(part, str) else "image"
+        return part if isinstance(part, dict) else {"type": kind, kind: part}
+
+    return [{"role": "user", "content": [as_part(part) for part in parts]}]

@@ -1,0 +1,172 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import brojax
+from tests.models.qwen_vl.support import (
+    PREPROCESSOR,
+    VISION_TEMPLATE,
+    asking,
+    picture,
+    write_vision_checkpoint,
+)
+from tests.support import assert_close
+from tests.tiny import write_chat_checkpoint
+
+MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_vision_checkpoint(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="module")
+def processor(folder):
+    return brojax.load_processor(folder)
+
+
+def run_of(count, kind="image"):
+    return "<|vision_start|>" + f"<|{kind}_pad|>" * count + "<|vision_end|>"
+
+
+def texts_of(processor, arrays):
+    rows = zip(arrays["input_ids"], arrays["attention_mask"], strict=True)
+    return [processor.tokenizer.decode(ids[mask == 1]) for ids, mask in rows]
+
+
+def turn(text):
+    return f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def patches_of(*frames):
+    """Patch by patch in blocks of 2 × 2, each laid out as (channel, frame, y, x)."""
+    video = (np.array(frames) / 255 - PREPROCESSOR["image_mean"]) / PREPROCESSOR["image_std"]
+    return np.array(
+        [
+            video[:, y : y + 2, x : x + 2].transpose(3, 0, 1, 2).ravel()
+            for top in range(0, video.shape[1], 4)
+            for left in range(0, video.shape[2], 4)
+            for y in (top, top + 2)
+            for x in (left, left + 2)
+        ]
+    )
+
+
+def test_each_image_gets_its_placeholders_and_patches(processor):
+    wide, tall = picture(12, 8), picture(4, 8, seed=1)
+    chats = [asking("a", wide, "b", tall), [{"role": "user", "content": "c"}], asking(tall)]
+    arrays = processor(messages=chats)
+    expected = [turn(f"a{run_of(6)}b{run_of(2)}"), turn("c"), turn(run_of(2))]
+    assert texts_of(processor, arrays) == expected
+    assert arrays["image_grid_thw"].tolist() == [[1, 4, 6], [1, 4, 2], [1, 4, 2]]
+    patches = [patches_of(image, image) for image in (wide, tall, tall)]
+    assert_close(arrays["pixel_values"], np.concatenate(patches))
+
+
+def test_every_way_to_give_an_image_gives_the_same_arrays(processor, tmp_path):
+    image, file = picture(9, 3), tmp_path / "my photo.png"
+    image.save(file)
+    expected = processor(messages=asking(image, "?"))
+    parts = [
+        file,
+        np.asarray(image),
+        {"image": str(file)},
+        {"type": "image", "path": str(file), "text": None},
+        {"type": "image", "image": file.as_uri()},
+        {"type": "image_url", "image_url": {"url": str(file)}},
+    ]
+    for part in parts:
+        assert_close(processor(messages=asking(part, {"text": "?", "image": None})), expected, 0)
+    assert_close(processor(messages=asking({"type": "image"}, "?"), images=[file]), expected, 0)
+    assert_close(processor(turn(MARKER + "?"), images=image), expected, 0)
+
+
+def test_a_photo_taken_sideways_is_counted_and_read_upright(processor, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture(12, 4).save(tmp_path / "photo.png", exif=exif)
+    upright = picture(12, 4).rotate(-90, expand=True)
+    actual, expected = (processor(messages=asking(x)) for x in (tmp_path / "photo.png", upright))
+    assert_close(actual, expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("budget", "size", "grid"),
+    [
+        ({}, (128, 32), [8, 32]),
+        ({}, (1, 1), [2, 2]),
+        ({"max_pixels": 256}, (128, 32), [4, 16]),
+        ({"max_pixels": 4096}, (128, 32), [16, 64]),
+        ({"min_pixels": 4096}, (8, 2), [16, 64]),
+    ],
+)
+def test_the_pixel_budget_keeps_the_aspect_ratio(folder, budget, size, grid):
+    arrays = brojax.load_processor(folder, **budget)(MARKER, images=picture(*size))
+    assert arrays["image_grid_thw"].tolist() == [[1, *grid]]
+    assert arrays["input_ids"].shape == (1, 2 + np.prod(grid) // 4)
+
+
+def test_the_other_files_that_a_processor_is_saved_in(folder, processor, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": VISION_TEMPLATE}))
+    (tmp_path / "preprocessor_config.json").unlink()
+    messages = asking(picture(64, 64))
+    with pytest.raises(FileNotFoundError, match=r"has no preprocessor_config\.json"):
+        brojax.load_processor(tmp_path)(messages=messages)
+
+    settings = {key: value for key, value in PREPROCESSOR.items() if "pixels" not in key}
+    settings["size"] = {"shortest_edge": 16, "longest_edge": 1024}
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
+    assert_close(
+        brojax.load_processor(tmp_path)(messages=messages), processor(messages=messages), 0
+    )
+
+
+def test_video_frames_are_paired_and_timed(processor, tmp_path):
+    frames = [picture(8, 4, seed) for seed in range(3)]
+    messages = asking({"type": "video", "video": np.stack(frames), "fps": 0.5}, "?")
+    arrays = processor(messages=messages)
+    assert texts_of(processor, arrays) == [turn(run_of(4, "video") + "?")]
+    assert arrays["video_grid_thw"].tolist() == [[2, 2, 4]]
+    assert arrays["second_per_grid_ts"].tolist() == [4]
+    patches = [patches_of(*frames[:2]), patches_of(frames[2], frames[2])]
+    assert_close(arrays["pixel_values_videos"], np.concatenate(patches))
+
+    stamped = brojax.load_processor(write_vision_checkpoint(tmp_path, "qwen3_vl"))
+    arrays, run = stamped(messages=messages), run_of(2, "video")
+    assert texts_of(stamped, arrays) == [turn(f"<1.0 seconds>{run}<4.0 seconds>{run}?")]
+    assert (brojax.load(tmp_path).prepare(**arrays)["_cells"] >= 0).sum() == 4
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (picture(402, 2), "402 x 2; its aspect ratio must be at most 200"),
+        (Image.new("1", (10_000, 9_000)), "the limit is"),
+        ({"type": "image", "image": __file__}, "is not an image"),
+        ({"type": "image", "url": "https://example.invalid/a.png"}, "is an address"),
+        ({"type": "image"}, "1 image parts that name no image, and images holds 0"),
+        ({"type": "image", "image": picture(4, 4), "max_pixels": 9}, "sets max_pixels"),
+        ({"type": "audio"}, "has the type audio"),
+        ({"type": "text"}, "needs a string"),
+        ({"type": "video", "video": "clip.mp4"}, "needs to be its frames"),
+        ({"type": "video", "video": [picture(4, 4), picture(8, 4)]}, "different sizes"),
+        ({"type": "video", "video": [picture(4, 4)], "fps": 0}, "fps is 0"),
+        (MARKER, r"holds 1 of the placeholder <\|image_pad\|>, and the images .* need 0"),
+    ],
+)
+def test_a_bad_part_is_named(processor, part, message):
+    with pytest.raises(ValueError, match=message):
+        processor(messages=asking(part))
+
+
+def test_a_budget_that_cannot_apply_is_refused(folder, tmp_path):
+    with pytest.raises(ValueError, match="max_pixels is 5; it needs to be >= 9"):
+        brojax.load_processor(folder, min_pixels=9, max_pixels=5)
+    with pytest.raises(ValueError, match="no pixel budget"):
+        brojax.load_processor(write_chat_checkpoint(tmp_path), max_pixels=5)
