@@ -4,6 +4,7 @@ from typing import Any
 
 from brojax.checkpoint._folder import CONFIG, Source, locate, read_json
 from brojax.data._processor import TextProcessor
+from brojax.data._sam_processor import SamProcessor
 from brojax.data._vision_processor import VisionProcessor
 from brojax.models._settings import Settings
 from brojax.models.qwen_vl._config import MODEL_TYPES, read_config
@@ -29,4 +30,6 @@ def load_processor(
         return VisionProcessor(folder, read_config(Settings(config)), min_pixels, max_pixels)
     if min_pixels is not None or max_pixels is not None:
         raise ValueError(f"{source} is no Qwen-VL, so it has no pixel budget to set")
+    if config.get("model_type") == "sam":
+        return SamProcessor._of_folder(folder)
     return TextProcessor(folder)

@@ -1,7 +1,7 @@
 """Finds the images and videos in chat messages, under the keys that people write them with."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -13,13 +13,20 @@ Part = Mapping[str, Any]
 _UNSUPPORTED = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
 
-def parts_of(conversation: Conversation, kind: str) -> Iterator[Part]:
-    for message in conversation:
-        if isinstance(content := message.get("content"), list | tuple):
-            yield from (part for part in content if kind_of(part) == kind)
+def replace_parts(
+    conversation: Conversation, replace: Callable[[str, Part], list[Part]]
+) -> Conversation:
+    """A copy in which each part, in order, has become what `replace(kind, part)` returns."""
+
+    def replaced(message: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(parts := message.get("content"), list | tuple):
+            return message
+        return {**message, "content": [new for old in parts for new in replace(_kind(old), old)]}
+
+    return list(map(replaced, conversation))
 
 
-def kind_of(part: Part) -> str:
+def _kind(part: Part) -> str:
     """`text`, `image` or `video`. Tables of parts fill the keys that a part lacks with None."""
     if not isinstance(part, Mapping):
         raise TypeError(

@@ -8,6 +8,7 @@ import numpy as np
 from brojax.models._settings import Settings
 from brojax.models.decoder import DecoderConfig
 from brojax.models.decoder._rotary import rope_settings
+from brojax.models.qwen3_next import HybridConfig
 from brojax.models.qwen_vl._inputs import ARRAY_NAMES, prepare_media, read_media
 from brojax.models.qwen_vl._vision_config import VisionConfig
 
@@ -50,15 +51,23 @@ class QwenVLConfig(DecoderConfig):
         return text | prepare_media(text, media, self.vision)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _HybridVLConfig(QwenVLConfig, HybridConfig):
+    """Qwen3.5."""
+
+
 def read_config(settings: Settings) -> QwenVLConfig:
     model_type = settings.values["model_type"]
     text = _text_settings(settings)
     if model_type in ("qwen2_vl", "qwen2_5_vl"):
         cls, decoder = QwenVLConfig, DecoderConfig.read(text, "qwen2", _QWEN2_TEXT)
         axes, token_id = _chunked_axes(text, decoder, (16, 24, 24)), 151655
-    else:
+    elif model_type == "qwen3_vl":
         cls, decoder = QwenVLConfig, DecoderConfig.read(text, "qwen3", _QWEN3_TEXT)
         axes, token_id = _interleaved_axes(text, decoder, (24, 20, 20)), 151655
+    else:
+        cls, decoder = _HybridVLConfig, HybridConfig.read(text, f"{model_type}_text")
+        axes, token_id = _interleaved_axes(text, decoder, (11, 11, 10)), 248056
     return cls(
         **vars(decoder),
         model_type=model_type,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from brojax import ops
 from brojax.models._settings import Settings
@@ -15,6 +15,7 @@ from brojax.models.decoder import Embedded, LanguageModel
 from brojax.models.qwen_vl._config import QwenVLConfig, read_config
 from brojax.models.qwen_vl._patches import Patches, bucket
 from brojax.models.qwen_vl._tower import VisionTower
+from brojax.ops._mesh import on_auto_axes
 
 
 class QwenVL(LanguageModel):
@@ -40,7 +41,7 @@ class QwenVL(LanguageModel):
             raise TypeError(f"the model got {unknown[0]}; pass it what model.prepare returns")
         patches = Patches(*(inputs[f"_{name}"] for name in Patches._fields))
         cells = inputs["_cells"]
-        seen, *inner = (ops.embedding(y, jnp.maximum(cells, 0)) for y in self.visual(patches))
+        seen, *inner = on_auto_axes(_features_by_token, self.visual, patches, cells, like=text.x)
         is_visual = cells[..., None] >= 0
         turns_with = np.equal.outer(range(3), self.config.position_axes)[None, None]
         return Embedded(
@@ -84,3 +85,9 @@ class QwenVL(LanguageModel):
         nested = {path: f"model.{name}" for path, name in flat.items()}
         nested["model."] = "model.language_model."
         return (flat, nested) if older else (nested, flat)
+
+
+def _features_by_token(
+    tower: VisionTower, patches: Patches, cells: Int[Array, "B T"]
+) -> list[Float[Array, "B T C"]]:
+    return [ops.embedding(features, jnp.maximum(cells, 0)) for features in tower(patches)]

@@ -95,12 +95,12 @@ def test_bfloat16_stays_bfloat16_and_close():
     assert_close(*results, 0.05)
 
 
-def test_a_mesh_gives_the_same_loss():
+def test_an_explicit_mesh_gives_the_same_gradients():
     model = tiny_model(CONFIGS["qwen3_vl"])
     arrays = prompts([2, (6, 10), 2], [1, (4, 2), 3])
     batch = model.prepare(**arrays, labels=arrays["input_ids"])
-    loss = jax.jit(lambda model, batch: model.loss(**batch))
-    expected = loss(model, batch)
+    gradients = jax.jit(jax.grad(lambda model, batch: model.loss(**batch)))
+    expected = gradients(model, batch)
     with jax.set_mesh(jax.make_mesh((2,), ("data",))):
-        actual = loss(jax.device_put(model, jax.P()), jax.device_put(batch, jax.P("data")))
-    assert_close(actual, expected)
+        actual = gradients(jax.device_put(model, jax.P()), jax.device_put(batch, jax.P("data")))
+    assert_close(actual, expected, 1e-4)
