@@ -8,7 +8,14 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from brojax._attention_spec import Scoring
 from brojax.ops._attention import _visibility
-from brojax.ops._attention._core import Scale, attend, check_heads, fold_scale, traced_once
+from brojax.ops._attention._core import attend
+from brojax.ops._attention._operands import (
+    Scale,
+    check_heads,
+    checked_options,
+    fold_scale,
+    traced_once,
+)
 from brojax.ops._checks import Checks
 from brojax.ops._implementation import Implementation
 
@@ -44,11 +51,8 @@ def decode_attention(
     check_heads(check, "k_cache")
     _check_lengths(check, lengths, check.sizes["T"], check.sizes["S"])
     check.shape("key_mask", key_mask, "B S")
-    check.at_least("window", window, 1)
-    check.positive("softcap", softcap)
-    q, scale = fold_scale(q, scale)
-    operands = (q, k_cache, v_cache, lengths, key_mask, Scoring(scale, softcap))
-    return _decode_attention(*operands, window=window, implementation=implementation)
+    options = checked_options(check, scale, implementation, window=window, softcap=softcap)
+    return _decode_attention(q, k_cache, v_cache, lengths, key_mask=key_mask, **options)
 
 
 @traced_once
@@ -57,17 +61,17 @@ def _decode_attention(
     k: Array,
     v: Array,
     lengths: Array,
-    key_mask: Array | None,
-    scoring: Scoring,
     *,
-    window: int | None,
-    **options: Any,
+    scale: Scale,
+    softcap: float | None,
+    implementation: Implementation | None,
+    **masks: Any,
 ) -> Array:
     positions = _visibility.newest_positions(lengths, *q.shape[:2])
-    visibility = _visibility.around(
-        positions, k.shape[1], causal=True, window=window, key_mask=key_mask
-    )
-    return attend(q, k, v, visibility, scoring, op="decode_attention", span=window, **options)
+    visibility = _visibility.around(positions, k.shape[1], causal=True, **masks)
+    q, scale = fold_scale(q, scale)
+    operands = (q, k, v, visibility, Scoring(scale, softcap))
+    return attend("decode_attention", implementation, *operands, span=masks["window"], cached=True)
 
 
 def kv_cache_append(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Shaped
 
-from brojax.ops._attention._core import Scale, fold_scale, traced_once
+from brojax.ops._attention._operands import Scale, checked_options, fold_scale, traced_once
 from brojax.ops._attention._sequences import attention
 from brojax.ops._checks import Checks, as_mask
 from brojax.ops._dense import linear
@@ -56,31 +56,49 @@ def multi_head_attention(
     check.shape("query_mask", query_mask, "...batch T")
     check.floats("bias", bias)
     check.broadcasts("bias", bias, (*x.shape[:-2], num_heads, x.shape[-2], check.sizes["S"]))
-    x, context, key_mask, query_mask, bias = (
-        None if a is None else jnp.asarray(a) for a in (x, context, key_mask, query_mask, bias)
+    options = checked_options(check, scale, implementation, causal=bool(causal))
+    operands = (x, context, projections, key_mask, query_mask, bias)
+    return _multi_head_attention(
+        *operands, num_heads=num_heads, return_weights=return_weights, **options
     )
+
+
+@traced_once
+def _multi_head_attention(
+    x: Array,
+    context: Array | None,
+    projections: Projections,
+    key_mask: Array | None,
+    query_mask: Array | None,
+    bias: Array | None,
+    *,
+    num_heads: int,
+    return_weights: bool,
+    scale: Scale,
+    **options: Any,
+) -> Any:
     batch = x.shape[:-2]
 
     def one_batch_axis(a: Array, other_axes: int) -> Array:
-        return a.reshape(math.prod(batch), *a.shape[a.ndim - other_axes :])
+        shape = a.shape[-other_axes:]
+        return jnp.broadcast_to(a, (*batch, *shape)).reshape(math.prod(batch), *shape)
+
+    def in_heads(source: Array, projection: tuple[Array, Array | None]) -> Array:
+        y = one_batch_axis(linear(source, *projection), 2)
+        return y.reshape(*y.shape[:2], num_heads, y.shape[2] // num_heads)
 
     context = x if context is None else context.astype(x.dtype)
-    q, k, v = (
-        one_batch_axis(project_to_heads(source, projection, num_heads), 3)
-        for source, projection in zip((x, context, context), projections, strict=False)
-    )
+    q, k, v = map(in_heads, (x, context, context), projections)
     if key_mask is not None:
         key_mask = one_batch_axis(as_mask(key_mask), 1)
     if bias is not None:
         shared = math.prod(bias.shape[:-3]) == 1
-        per_row = bias if shared else jnp.broadcast_to(bias, (*batch, *bias.shape[-3:]))
-        bias = per_row.reshape(bias.shape[-3:]) if shared else one_batch_axis(per_row, 3)
+        bias = bias.reshape(bias.shape[-3:]) if shared else one_batch_axis(bias, 3)
     q, scale = fold_scale(q, scale)
-    masks = {"key_mask": key_mask, "bias": bias}
-    heads = attention(q, k, v, scale=scale, causal=causal, implementation=implementation, **masks)
-    results = [linear(heads.reshape(x.shape), wo, bo)]
+    heads = attention(q, k, v, scale=scale, key_mask=key_mask, bias=bias, **options)
+    results = [linear(heads.reshape(x.shape), *projections[3])]
     if return_weights:
-        weights = _mean_weights(q, k, key_mask, bias, scale=scale, causal=causal)
+        weights = _mean_weights(q, k, key_mask, bias, scale=scale, causal=options["causal"])
         results.append(weights.reshape(*batch, *weights.shape[1:]))
     if query_mask is not None:
         results = [jnp.where(as_mask(query_mask)[..., None], y, 0) for y in results]
@@ -93,17 +111,9 @@ def check_projections(
     for role, (w, b) in zip("qkvo", projections, strict=True):
         check.floats(f"w{role}", w, f"{context_axis if role in 'kv' else 'E'} E")
         check.floats(f"b{role}", b, "E")
-    width = check.sizes["E"]
-    divides = num_heads >= 1 and width % num_heads == 0
-    check.require(divides, "num_heads", f"is {num_heads}", f"to divide the width, {width}")
+    check.divides("num_heads", num_heads, check.sizes["E"], "channels of x")
 
 
-def project_to_heads(x: Array, projection: tuple[Array, Array | None], num_heads: int) -> Array:
-    y = linear(x, *projection)
-    return y.reshape(*y.shape[:-1], num_heads, y.shape[-1] // num_heads)
-
-
-@traced_once
 def _mean_weights(
     q: Array, k: Array, key_mask: Array | None, bias: Array | None, *, scale: float, causal: bool
 ) -> Float[Array, "B T S"]:

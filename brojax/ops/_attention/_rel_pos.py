@@ -8,14 +8,15 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring
 from brojax.ops._attention import _core, _visibility
-from brojax.ops._attention._core import Scale, traced_once
-from brojax.ops._attention._multi_head import check_projections
+from brojax.ops._attention._multi_head import Projections, check_projections
+from brojax.ops._attention._operands import Scale, checked_options, fold_scale, traced_once
 from brojax.ops._checks import Checks
 from brojax.ops._dense import linear
 from brojax.ops._implementation import Implementation
@@ -45,10 +46,8 @@ def rel_pos_attention(
         check.floats(name, x, "B rows columns H D")
     check.same_dtype(q=q, k=k, v=v)
     _check_tables(check, rel_pos_h, rel_pos_w, q.shape[1:3], q.shape[-1])
-    k, scale = _core.fold_scale(k, scale)
-    return _rel_pos_attention(
-        q, k, v, rel_pos_h, rel_pos_w, scale=scale, implementation=implementation
-    )
+    options = checked_options(check, scale, implementation)
+    return _rel_pos_attention(q, k, v, rel_pos_h, rel_pos_w, **options)
 
 
 def _check_tables(
@@ -60,12 +59,12 @@ def _check_tables(
 
 @traced_once
 def _rel_pos_attention(
-    *operands: Array, scale: float, implementation: Implementation | None
+    q: Array, k: Array, *others: Array, scale: Scale, implementation: Implementation | None
 ) -> Array:
-    plan = _core.plan("rel_pos_attention", implementation, lambda: _flatten(*operands, scale))
-    if not operands[0].size:
-        return jnp.zeros_like(operands[0])
-    return _attend(*operands, scale=scale, plan=plan)
+    k, scale = fold_scale(k, scale)  # The position terms need q as it is.
+    shapes = jax.eval_shape(functools.partial(_flatten, scale=scale), q, k, *others)
+    plan = _core.plan("rel_pos_attention", implementation, shapes)
+    return _attend(q, k, *others, scale=scale, plan=plan) if q.size else jnp.zeros_like(q)
 
 
 def _forward(*operands: Array, scale: float, plan: _core.Plan) -> tuple[Array, tuple[Array, ...]]:
@@ -167,10 +166,25 @@ def rel_pos_self_attention(
     check.floats("x", x, "... rows columns E")
     projections = ((wq, bq), (wk, bk), (wv, bv), (wo, bo))
     check_projections(check, projections, num_heads, context_axis="E")
-    check.at_least("window", window, 1)
+    options = checked_options(check, scale, implementation, window=window)
+    grid = x.shape[-3:-1] if window is None else (window, window)
+    _check_tables(check, rel_pos_h, rel_pos_w, grid, x.shape[-1] // num_heads)
+    return _rel_pos_self_attention(
+        x, projections, rel_pos_h, rel_pos_w, num_heads=num_heads, **options
+    )
+
+
+@traced_once
+def _rel_pos_self_attention(
+    x: Array,
+    projections: Projections,
+    *tables: Array,
+    num_heads: int,
+    window: int | None,
+    **options: Any,
+) -> Array:
     *batch, rows, columns, width = x.shape
     height, breadth = (rows, columns) if window is None else (window, window)
-    _check_tables(check, rel_pos_h, rel_pos_w, (height, breadth), width // num_heads)
     if not x.size:
         return jnp.zeros_like(x)
     down, across = math.ceil(rows / height), math.ceil(columns / breadth)
@@ -185,7 +199,7 @@ def rel_pos_self_attention(
         return y.reshape(-1, height, breadth, num_heads, width // num_heads)
 
     q, k, v = map(as_tiles, projections[:3])
-    y = rel_pos_attention(q, k, v, rel_pos_h, rel_pos_w, scale=scale, implementation=implementation)
+    y = rel_pos_attention(q, k, v, *tables, **options)
     y = y.reshape(-1, down, across, height, breadth, width).swapaxes(2, 3)
     y = y.reshape(*batch, down * height, across * breadth, width)
-    return linear(y[..., :rows, :columns, :], wo, bo)
+    return linear(y[..., :rows, :columns, :], *projections[3])

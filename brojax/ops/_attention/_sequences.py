@@ -8,7 +8,14 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from brojax._attention_spec import Scoring
 from brojax.ops._attention import _visibility
-from brojax.ops._attention._core import Scale, attend, check_heads, fold_scale, traced_once
+from brojax.ops._attention._core import attend
+from brojax.ops._attention._operands import (
+    Scale,
+    check_heads,
+    checked_options,
+    fold_scale,
+    traced_once,
+)
 from brojax.ops._checks import Checks, is_concrete
 from brojax.ops._implementation import Implementation
 
@@ -65,24 +72,10 @@ def attention(
     )
     check.floats("bias", bias)
     check.broadcasts("bias", bias, (batch, heads, queries, keys))
-    check.at_least("window", window, 1)
-    check.positive("softcap", softcap)
-    q, scale = fold_scale(q, scale)
+    options = checked_options(check, scale, implementation, window=window, softcap=softcap)
     return _attention(
-        q,
-        k,
-        v,
-        key_mask,
-        segment_ids,
-        Scoring(scale, softcap, bias if bias is None else _with_four_axes(bias)),
-        causal=causal,
-        window=window,
-        implementation=implementation,
+        q, k, v, bias, causal=bool(causal), key_mask=key_mask, segment_ids=segment_ids, **options
     )
-
-
-def _with_four_axes(x: Any) -> Array:
-    return np.reshape(x, (1,) * (4 - np.ndim(x)) + np.shape(x))  # type: ignore[return-value]
 
 
 @traced_once
@@ -90,26 +83,22 @@ def _attention(
     q: Array,
     k: Array,
     v: Array,
-    key_mask: Array | None,
-    segment_ids: Array | None,
-    scoring: Scoring,
+    bias: Array | None,
     *,
-    causal: bool,
-    window: int | None,
+    scale: Scale,
+    softcap: float | None,
     implementation: Implementation | None,
+    **masks: Any,
 ) -> Array:
-    keys = k.shape[1]
-    visibility = _visibility.around(
-        _visibility.newest_positions(keys, *q.shape[:2]),
-        keys,
-        causal=causal,
-        window=window,
-        key_mask=key_mask,
-        segment_ids=segment_ids,
-    )
-    span = min(window or keys, keys - q.shape[1] // 2) if causal else window
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    positions = _visibility.newest_positions(keys, batch, queries)
+    visibility = _visibility.around(positions, keys, **masks)
+    q, scale = fold_scale(q, scale)
+    if bias is not None:
+        bias = bias[(None,) * (4 - bias.ndim)]
+    span = masks["window"] or (keys - queries // 2 if masks["causal"] else None)
     return attend(
-        q, k, v, visibility, scoring, op="attention", implementation=implementation, span=span
+        "attention", implementation, q, k, v, visibility, Scoring(scale, softcap, bias), span=span
     )
 
 
@@ -142,19 +131,11 @@ def varlen_attention(
     check_heads(check, "k")
     _check_offsets(check, "q", cu_seqlens_q, len(q), max_seqlen_q)
     _check_offsets(check, "k", cu_seqlens_k, len(k), max_seqlen_k)
-    q, scale = fold_scale(q, scale)
-    mean_length = math.ceil(len(k) / max(len(cu_seqlens_k) - 1, 1))
-    return _varlen_attention(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        Scoring(scale),
-        causal=causal,
-        implementation=implementation,
-        span=mean_length if max_seqlen_k is None else max_seqlen_k,
-    )
+    options = checked_options(check, scale, implementation, causal=bool(causal))
+    length = len(k) / max(len(cu_seqlens_k) - 1, 1) if max_seqlen_k is None else max_seqlen_k
+    # A power of two, so that each new maximum is not a new trace.
+    span = 2 ** math.ceil(math.log2(max(length, 1)))
+    return _varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, span=span, **options)
 
 
 def _check_offsets(check: Checks, side: str, offsets: Array, total: int, most: int | None) -> None:
@@ -182,11 +163,13 @@ def _varlen_attention(
     v: Array,
     cu_seqlens_q: Array,
     cu_seqlens_k: Array,
-    scoring: Scoring,
     *,
+    scale: Scale,
+    implementation: Implementation | None,
     causal: bool,
-    **options: Any,
+    span: int,
 ) -> Array:
     visibility = _visibility.packed(cu_seqlens_q, cu_seqlens_k, len(q), len(k), causal=causal)
-    out = attend(q[None], k[None], v[None], visibility, scoring, op="varlen_attention", **options)
-    return out[0]
+    q, scale = fold_scale(q, scale)
+    operands = (q[None], k[None], v[None], visibility, Scoring(scale))
+    return attend("varlen_attention", implementation, *operands, span=span)[0]

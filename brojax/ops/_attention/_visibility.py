@@ -26,7 +26,12 @@ def around(
     if window is not None:
         reach = min(window, keys + positions.shape[1]) - 1
         first, last = jnp.maximum(first, positions - reach), jnp.minimum(last, positions + reach)
-    return Visibility(first, last, as_mask(key_mask), segment_ids)
+    if key_mask is not None:
+        # Padding at either end then lies outside the bounds, where no tile is visited.
+        key_mask, key = as_mask(key_mask), jnp.arange(keys, dtype=jnp.int32)[None]
+        first = jnp.maximum(first, jnp.where(key_mask, key, keys).min(1, initial=keys)[:, None])
+        last = jnp.minimum(last, jnp.where(key_mask, key, -1).max(1, initial=-1)[:, None])
+    return Visibility(first, last, key_mask, segment_ids)
 
 
 def newest_positions(lengths: Int[Array, "#B"] | int, batch: int, count: int) -> Int[Array, "B T"]:
