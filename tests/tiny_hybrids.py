@@ -1,11 +1,15 @@
 """The hybrids' configs for `tests.tiny.tiny_model`, and their layers with random weights."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 from flax import nnx
 
+from brojax import nn
 from tests.tiny import LLAMA
 
+PUBLISHED_80B = Path(__file__).parent / "published" / "Qwen3-Next-80B-A3B-Instruct"
 QWEN3_5 = LLAMA | {
     "model_type": "qwen3_5_text",
     "full_attention_interval": 2,
@@ -36,3 +40,11 @@ def random_layer(cls, *args, **options):
     return jax.tree.map(
         lambda x: jax.device_put(rng.normal(0, 0.3, x.shape).astype(x.dtype)), layer
     )
+
+
+def with_long_memories(module):
+    """Random decay rates forget within a few tokens, which would hide a wrong state."""
+    for _, layer in nnx.iter_modules(module):
+        if isinstance(layer, nn.GatedDeltaNet):
+            layer.A_log.set_value(np.linspace(-5, 0, layer.num_heads).astype(layer.A_log.dtype))
+    return module

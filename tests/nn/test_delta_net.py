@@ -5,16 +5,14 @@ import pytest
 
 from brojax import nn
 from tests.support import assert_close, normal
-from tests.tiny_hybrids import random_layer
+from tests.tiny_hybrids import random_layer, with_long_memories
 
 WIDTH, HEADS, KEY_HEADS, KEY, VALUE = 10, 6, 2, 8, 5
 SIZES = {"num_heads": HEADS, "num_key_heads": KEY_HEADS, "head_dim": KEY, "value_head_dim": VALUE}
 
 
 def build(**options):
-    layer = random_layer(nn.GatedDeltaNet, WIDTH, **SIZES | options)
-    layer.A_log.set_value(np.linspace(-5, 0, HEADS, dtype=np.float32))  # Long memories too.
-    return layer
+    return with_long_memories(random_layer(nn.GatedDeltaNet, WIDTH, **SIZES | options))
 
 
 def token_by_token(layer, x):

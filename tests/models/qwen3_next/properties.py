@@ -8,10 +8,6 @@ from tests.support import assert_close
 from tests.tiny import token_ids
 
 
-def jit_and_run(function, *operands):
-    return jax.jit(function)(*operands)
-
-
 def assert_packed_documents_stand_alone(model, run, tolerance):
     """Documents of 37 and 50 tokens, with no id in common. The model's head must be untied."""
     first, second = token_ids(37) % 40, 40 + token_ids(50) % 40

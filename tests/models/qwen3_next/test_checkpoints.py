@@ -1,6 +1,5 @@
 import math
 import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,20 +11,19 @@ import brojax
 from brojax.checkpoint._names import weights_on_disk
 from tests.support import assert_close
 from tests.tiny import tiny_model
-from tests.tiny_hybrids import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
+from tests.tiny_hybrids import PUBLISHED_80B, QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 
-PUBLISHED = Path(__file__).parents[2] / "published" / "Qwen3-Next-80B-A3B-Instruct"
 WEIGHTS = "model.safetensors"
 
 
 def test_the_80b_has_the_published_tensors_and_parameter_count():
-    model = nnx.eval_shape(lambda: brojax.from_config(PUBLISHED, rngs=nnx.Rngs(0)))
+    model = nnx.eval_shape(lambda: brojax.from_config(PUBLISHED_80B, rngs=nnx.Rngs(0)))
     assert sum(math.prod(x.shape) for x in jax.tree.leaves(model)) == 79_674_391_296
 
     tensors = dict(pair for weight in weights_on_disk(model, ()) for pair in weight.templates())
     assert sum(tensor.size for tensor in tensors.values()) == 79_674_391_296
     assert tensors["model.layers.47.mlp.experts.511.up_proj.weight"].shape == (512, 2048)
-    listed = (PUBLISHED / "tensor_names.txt").read_text().split()
+    listed = (PUBLISHED_80B / "tensor_names.txt").read_text().split()
     expected = {name for name in listed if not model._carries(name)}
     assert {re.sub(r"\.\d+\.", ".N.", name) for name in tensors} == expected
 

@@ -7,24 +7,25 @@ from brojax.nn._sharding import weight_sharding
 from tests.models.qwen3_next import properties
 from tests.support import assert_close
 from tests.tiny import tiny_model, token_ids
-from tests.tiny_hybrids import QWEN3_5, QWEN3_NEXT
+from tests.tiny_hybrids import QWEN3_5, QWEN3_NEXT, with_long_memories
+
+
+def on_xla(function, *operands):
+    return jax.jit(function)(*operands)
 
 
 @pytest.fixture(scope="module")
 def model():
-    model = tiny_model(QWEN3_NEXT)
-    model.model.layers[0].linear_attn.A_log.set_value(np.linspace(-6, 0, 6, dtype=np.float32))
-    return model
+    return with_long_memories(tiny_model(QWEN3_NEXT))
 
 
 def test_packed_documents_stand_alone(model):
-    properties.assert_packed_documents_stand_alone(model, properties.jit_and_run, 1e-5)
+    properties.assert_packed_documents_stand_alone(model, on_xla, 1e-5)
 
 
 def test_left_padding_leaves_no_trace():
-    properties.assert_left_padding_leaves_no_trace(
-        tiny_model(QWEN3_5), properties.jit_and_run, 1e-5
-    )
+    model = with_long_memories(tiny_model(QWEN3_5))
+    properties.assert_left_padding_leaves_no_trace(model, on_xla, 1e-5)
 
 
 def test_feeding_the_cache_in_pieces_equals_one_pass(model):
