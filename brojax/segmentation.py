@@ -9,10 +9,11 @@ from brojax.data._images import ImageSource, read_image
 from brojax.data._sam_processor import SamProcessor
 from brojax.models.sam import Sam
 from brojax.models.sam._prompts import ABSENT
+from brojax.ops._checks import Checks
 
 _POINT_BUCKET = 4  # Points are padded to a multiple of this, so most clicks compile nothing.
 
-encode_images = jax.jit(Sam.get_image_embeddings)
+_encode = jax.jit(Sam.get_image_embeddings)
 _decode = jax.jit(Sam.__call__, static_argnames="multimask_output")
 
 
@@ -31,7 +32,7 @@ class SamPredictor:
     def set_image(self, image: ImageSource) -> None:
         """Encode a file, a Pillow image, or an array [height, width] or [height, width, 1 to 4]."""
         picture = read_image(image)
-        self._embeddings = encode_images(self._sam, self._processor._fit_pixels(picture)[None])
+        self._embeddings = _encode(self._sam, self._processor._fit_pixels(picture)[None])
         self._sizes = np.array([picture.size[::-1]])
 
     def predict(
@@ -45,9 +46,6 @@ class SamPredictor:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return masks [M, height, width], their scores [M], and their coarse logits [M, h, w].
 
-        For N objects at once, give each prompt a leading axis, and the results gain it too. The
-        objects may then have unequal numbers of points.
-
         Args:
             point_coords: [P, 2], as (x, y).
             point_labels: [P]. 1, the default, is on the object, and 0 is off it.
@@ -56,25 +54,48 @@ class SamPredictor:
             multimask_output: three alternatives, in no order, and not just one mask.
             return_logits: return the masks as logits, not as booleans.
         """
+        # segment-anything's own examples pass a box as [1, 4].
+        prompts = point_coords, point_labels, None if box is None else np.squeeze(box), mask_input
+        lists = (None if prompt is None else [prompt] for prompt in prompts)
+        masks, scores, coarse = self.predict_many(
+            *lists, multimask_output=multimask_output, return_logits=return_logits
+        )
+        return masks[0], scores[0], coarse[0]
+
+    def predict_many(
+        self,
+        point_coords: Any = None,
+        point_labels: Any = None,
+        boxes: Any = None,
+        mask_input: Any = None,
+        *,
+        multimask_output: bool = True,
+        return_logits: bool = False,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`predict` for N objects: prompts and results gain a leading axis.
+
+        The objects may have unequal numbers of points.
+        """
         if self._embeddings is None:
             raise RuntimeError("call set_image before predict")
-        if point_coords is None and box is None and mask_input is None:
-            raise ValueError("there is no prompt; pass point_coords, box or mask_input")
-        given = {"input_points": point_coords, "input_labels": point_labels, "input_boxes": box}
+        if point_coords is None and boxes is None and mask_input is None:
+            raise ValueError("there is no prompt; pass points, a box or a mask")
+        _check_objects("point_coords", point_coords, "P 2")
+        _check_objects("point_labels", point_labels, "P")
+        _check_objects("box", boxes, "4")
+        _check_objects("mask_input", mask_input, "1 h w")
+        given = {"input_points": point_coords, "input_labels": point_labels, "input_boxes": boxes}
         prompts = self._processor._fit_prompts(
             self._sizes, **{name: [value] for name, value in given.items() if value is not None}
         )
         if mask_input is not None:
-            rough = np.asarray(mask_input)
-            prompts["input_masks"] = rough.reshape(1, -1, *rough.shape[-2:])
+            prompts["input_masks"] = np.swapaxes(mask_input, 0, 1)
         # Only the shape is checked, so the embeddings stay on the device.
         stand_in = np.broadcast_to(np.float32(0), self._embeddings.shape)
         batch = self._sam.prepare(image_embeddings=stand_in, **prompts)
         del batch["image_embeddings"]
 
         coarse, scores = self._answer(_with_spare_points(batch), multimask_output)
-        if np.ndim(box) < 2 and (point_coords is None or _is_one_object(point_coords)):
-            coarse, scores = coarse[0], scores[0]
         (masks,) = self._processor.post_process_masks(
             coarse[None], self._sizes, binarize=not return_logits
         )
@@ -93,8 +114,12 @@ class SamPredictor:
         return [np.concatenate(parts, 1)[0, :count] for parts in zip(*outputs, strict=True)]
 
 
-def _is_one_object(points: Any) -> bool:
-    return np.shape(points[0]) == (2,)
+def _check_objects(name: str, prompts: Any, axes: str) -> None:
+    if prompts is not None:
+        Checks("predict").require(len(prompts), name, "is empty", "at least one object")
+        for prompt in prompts:
+            Checks("predict").shape(f"an object's {name}", prompt, axes)
+            Checks("predict").require(np.size(prompt), name, "is empty", "a point, or to be None")
 
 
 def _with_spare_points(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -20,7 +20,9 @@ def object_losses(
     targets = targets[..., None, :, :].astype(jnp.float32)
     losses = FOCAL_WEIGHT * _focal(logits, targets) + _dice(logits, targets)
     score_errors = jnp.square(scores - _iou(logits > 0, targets > 0.5))
-    return (losses[..., 0] + losses[..., 1:].min(-1)) / 2 + score_errors.mean(-1)
+    # Not min, whose gradient finds its entry by equality: XLA may round the two sides differently.
+    best = jnp.take_along_axis(losses, 1 + losses[..., 1:].argmin(-1, keepdims=True), -1)
+    return (losses[..., 0] + best[..., 0]) / 2 + score_errors.mean(-1)
 
 
 def _focal(logits: Array, targets: Array) -> Array:

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+from PIL import Image
 
 from tests.tiny import tiny_model
 
@@ -49,3 +50,16 @@ def pixels(batch_size, height=40, width=40):
 
 def photo(height=45, width=70):
     return np.random.default_rng(2).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def write_masks(folder, counts=(3, 1, 2)):
+    """For each count, a picture of that many bright bars, and their labels."""
+    for kind in ("images", "masks"):
+        (folder / kind).mkdir(parents=True)
+    for number, count in enumerate(counts):
+        labels = np.zeros((60, 80), np.uint8)
+        for i in range(count):
+            labels[8 + 4 * number : 36 + 4 * number, 4 + 24 * i : 20 + 24 * i] = i + 1
+        Image.fromarray(labels).save(folder / "masks" / f"{number}.png")
+        Image.fromarray(labels > 0).convert("L").save(folder / "images" / f"{number}.jpg")
+    return folder

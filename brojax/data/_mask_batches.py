@@ -1,0 +1,120 @@
+"""Batches of images, true masks, and prompts drawn from those masks."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from brojax.data._images import read_image
+from brojax.data._mask_files import Pair, read_labels
+from brojax.data._sam_processor import SamProcessor
+from brojax.models.sam._prompts import ABSENT, BOTTOM_RIGHT, FOREGROUND, TOP_LEFT
+
+Batch = dict[str, np.ndarray]
+
+_MOST_POINTS = 3
+_BOX_NOISE = 0.1  # The spread of a box's edges, as a share of its side.
+_ORDER, _PROMPTS = range(2)  # Independent streams from one seed.
+
+
+class _Examples:
+    """`embeddings`, if given, hold each image's encoding, which then stands in for its pixels."""
+
+    def __init__(
+        self,
+        pairs: Sequence[Pair],
+        processor: SamProcessor,
+        *,
+        batch_size: int,
+        objects: int,
+        seed: int,
+        embeddings: Mapping[Pair, np.ndarray] | None = None,
+    ) -> None:
+        self._pairs, self._processor, self._embeddings = pairs, processor, embeddings
+        self._batch_size, self._objects, self._seed = batch_size, objects, seed
+
+    def _batch(self, places: Sequence[int], pairs: Sequence[Pair]) -> Batch:
+        rows = [self._example(*item) for item in zip(places, pairs, strict=True)]
+        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def _example(self, place: int, pair: Pair) -> Batch:
+        rng, fit = np.random.default_rng([self._seed, _PROMPTS, place]), self._processor
+        labels = read_labels(pair.mask)
+        chosen = rng.permutation(np.unique(labels[labels != 0]))[: self._objects]
+        points = np.zeros((self._objects, _MOST_POINTS, 2), np.float32)
+        kinds = np.full(points.shape[:2], ABSENT, np.int32)
+        targets = np.zeros((self._objects, fit.mask_size, fit.mask_size), np.float32)
+        for slot, label in enumerate(chosen):
+            mask = labels == label
+            drawn, drawn_kinds = draw_prompt(mask, rng)
+            points[slot, : len(drawn)], kinds[slot, : len(drawn)] = drawn, drawn_kinds
+            targets[slot] = fit._fit_mask(mask)
+
+        size = labels.shape[::-1]
+        example = {
+            "input_points": points * np.divide(fit._fitted_size(size), size, dtype=np.float32),
+            "input_labels": kinds,
+            "labels": targets,
+            "object_mask": np.arange(self._objects) < len(chosen),
+        }
+        if self._embeddings is not None:
+            return example | {"image_embeddings": self._embeddings[pair]}
+        return example | {"pixel_values": fit._fit_pixels(read_image(pair.image))}
+
+
+class TrainingBatches(_Examples):
+    """A pure function of the batch's number. Each pass over the images has a new order."""
+
+    def __call__(self, number: int) -> Batch:
+        places = range(number * self._batch_size, (number + 1) * self._batch_size)
+        return self._batch(places, [self._pair_at(place) for place in places])
+
+    def _pair_at(self, place: int) -> Pair:
+        epoch, offset = divmod(place, len(self._pairs))
+        return self._pairs[_shuffled(self._seed, epoch, len(self._pairs))[offset]]
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        """The trainer resumes a run only on data that has the same one."""
+        settings = self._batch_size, self._objects, self._seed, self._processor.image_size
+        digest = hashlib.sha256(" ".join(map(str, settings)).encode())
+        for image, mask, _ in self._pairs:
+            digest.update(image.read_bytes() + mask.read_bytes())
+        return digest.hexdigest()
+
+
+class HeldOutBatches(_Examples):
+    """Each image once, with the same prompts every time."""
+
+    def __len__(self) -> int:
+        return -(-len(self._pairs) // self._batch_size)
+
+    def __getitem__(self, number: int) -> Batch:
+        start = range(len(self))[number] * self._batch_size
+        places = range(start, start + self._batch_size)
+        batch = self._batch(places, [self._pairs[place % len(self._pairs)] for place in places])
+        batch["object_mask"][len(self._pairs) - start :] = False
+        return batch
+
+
+def draw_prompt(mask: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Points (x, y) and their labels. Half are loose boxes, and half one to three clicks.
+
+    The first click is on the object. The others are near it, and say whether they hit it.
+    """
+    inside = np.argwhere(mask)[:, ::-1]
+    low, high = inside.min(0), inside.max(0)
+    side, last = high - low + 1, np.subtract(mask.shape[::-1], 1)
+    if rng.random() < 0.5:
+        corners = np.sort(rng.normal([low, high], _BOX_NOISE * side), axis=0)
+        return corners.clip(0, last), np.array([TOP_LEFT, BOTTOM_RIGHT])
+    count = rng.integers(_MOST_POINTS)
+    near = rng.integers(low - side // 4, high + side // 4, (count, 2), endpoint=True).clip(0, last)
+    points = np.vstack([inside[rng.integers(len(inside))], near])
+    return points, mask[points[:, 1], points[:, 0]] * FOREGROUND
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, _ORDER, epoch]).permutation(count)

@@ -1,0 +1,91 @@
+"""Reads a folder of `images/` and `masks/`, whose files pair up by name."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from brojax.data._images import image_size, read_upright
+
+_MOST_NAMED = 10
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini")
+_FEWEST_SHADES = 8  # Of a blurred edge. Fewer thin labels than this are taken for thin objects.
+
+
+class Pair(NamedTuple):
+    image: Path
+    mask: Path
+    objects: int
+
+
+def find_pairs(folder: Path) -> list[Pair]:
+    """The pairs that show an object, in order of name. Every mask is read and checked."""
+    images, masks = (_by_name(folder, kind) for kind in ("images", "masks"))
+    alone = [f"{images[name]} has no mask" for name in sorted(images.keys() - masks)]
+    alone += [f"{masks[name]} has no image" for name in sorted(masks.keys() - images)]
+    if alone:
+        more = [f"and {len(alone) - _MOST_NAMED} more"] if len(alone) > _MOST_NAMED else []
+        heading = "each image needs a mask of the same name, whatever its extension:"
+        raise ValueError("\n  ".join([heading, *alone[:_MOST_NAMED], *more]))
+
+    pairs = []
+    for name in sorted(images):
+        labels, (width, height) = read_labels(masks[name]), image_size(images[name])
+        if labels.shape != (height, width):
+            raise ValueError(
+                f"{masks[name]} is {labels.shape[1]} x {labels.shape[0]}, "
+                f"and {images[name]} is {width} x {height}"
+            )
+        if objects := _count_objects(labels, masks[name]):
+            pairs.append(Pair(images[name], masks[name], objects))
+    if not pairs:
+        raise ValueError(f"no mask in {folder / 'masks'} shows an object")
+    return pairs
+
+
+def read_labels(path: Path) -> np.ndarray:
+    """[height, width], with 0 for the background and a value of its own for each object."""
+    image = read_upright(path)
+    if path.suffix.lower() in (".jpg", ".jpeg"):  # Compression leaves only black and white apart.
+        return np.asarray(image.convert("L")) > 127
+    if len(image.getbands()) == 1:
+        labels = np.asarray(image)
+        if not np.all((labels >= 0) & (labels == np.floor(labels))):
+            raise ValueError(f"{path} holds values that are negative or not whole numbers")
+        return labels
+    return _label_colours(image)
+
+
+def _label_colours(image: Image.Image) -> np.ndarray:
+    pixels = np.asarray(image.convert("RGBA"))
+    colours, shown = pixels.view("<u4")[..., 0] & 0xFFFFFF, pixels[..., 3] > 127
+    # Black is the background, unless it is all that was painted on a clear one.
+    return colours * shown if shown.all() or colours[shown].any() else shown
+
+
+def _count_objects(labels: np.ndarray, path: Path) -> int:
+    corner = labels[:-1, :-1]
+    solid = (corner == labels[1:, :-1]) & (corner == labels[:-1, 1:]) & (corner == labels[1:, 1:])
+    objects, thick = (np.count_nonzero(np.unique(x)) for x in (labels, corner[solid]))
+    if objects - thick >= max(thick, _FEWEST_SHADES):
+        raise ValueError(
+            f"{path} has {objects} values, most of them along thin edges, as if it had been "
+            "smoothed or resized; save it with one value for each object"
+        )
+    return int(objects)
+
+
+def _by_name(folder: Path, kind: str) -> dict[str, Path]:
+    root = folder / kind
+    if not root.is_dir():
+        raise FileNotFoundError(f"there is no folder {root}; the data needs images/ and masks/")
+    found: dict[str, Path] = {}
+    for path in sorted(root.rglob("*")):
+        inner = path.relative_to(root)
+        hidden = any(part.startswith(".") for part in inner.parts)
+        if path.is_dir() or hidden or path.name.lower() in _SYSTEM_FILES:
+            continue
+        if (other := found.setdefault(inner.with_suffix("").as_posix(), path)) != path:
+            raise ValueError(f"{other} and {path} have the same name; keep one of them")
+    return found

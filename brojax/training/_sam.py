@@ -1,0 +1,92 @@
+"""Sets up the fine-tuning of SAM on a folder of images and masks."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from rich.console import Console
+from rich.progress import track
+
+from brojax.checkpoint._folder import Source
+from brojax.data._images import read_image
+from brojax.data._mask_batches import HeldOutBatches, TrainingBatches
+from brojax.data._mask_files import Pair, find_pairs
+from brojax.data._sam_processor import SamProcessor
+from brojax.models.sam import Sam
+from brojax.ops._checks import Checks
+
+_encode = jax.jit(Sam.get_image_embeddings)
+
+
+def sam_job(
+    model: Sam,
+    folder: Source,
+    *,
+    batch_size: int = 1,
+    seed: int = 0,
+    freeze_vision: bool = False,
+    eval_fraction: float = 0.0,
+    objects_per_image: int = 8,
+    image_size: int | None = None,
+) -> dict[str, Any]:
+    """The arguments of `train` that fine-tune SAM on `folder/images` and `folder/masks`.
+
+        brojax.train(sam, **brojax.sam_job(sam, folder), optimizer=optimizer, steps=500)
+
+    Each distinct value or colour in a mask, other than 0, is one object. The result holds `data`,
+    `eval_data`, `loss_fn` and `trainable`.
+
+    Args:
+        batch_size: the images in a batch.
+        seed: settles the held-out images, the order of the rest, and every prompt.
+        freeze_vision: train the mask decoder alone. Each image is then encoded once, here, and
+            its embedding kept in a temporary file.
+        eval_fraction: the share of the images to hold out. Above 0 it is at least one image, so
+            long as that leaves one to train on.
+        objects_per_image: at most this many of an image's objects are drawn for a step.
+        image_size: the side at which the model sees images, by default the one in its config.
+    """
+    check = Checks("sam_job")
+    check.positive("batch_size", batch_size)
+    check.positive("objects_per_image", objects_per_image)
+    check.at_least("seed", seed, 0)
+    check.require(0 <= eval_fraction < 1, "eval_fraction", f"is {eval_fraction}", "to be in [0, 1)")
+    processor = SamProcessor._of_model(model, image_size)
+    pairs = find_pairs(Path(folder).expanduser())
+
+    held = min(max(round(eval_fraction * len(pairs)), eval_fraction > 0), len(pairs) - 1)
+    shuffled = [pairs[i] for i in np.random.default_rng(seed).permutation(len(pairs))]
+    options: dict[str, Any] = {
+        "batch_size": batch_size,
+        "objects": min(objects_per_image, max(pair.objects for pair in pairs)),
+        "seed": seed,
+        "embeddings": _embed(model, processor, pairs) if freeze_vision else None,
+    }
+    return {
+        "data": TrainingBatches(shuffled[held:], processor, **options),
+        "eval_data": HeldOutBatches(shuffled[:held], processor, **options) if held else None,
+        "loss_fn": _loss,
+        "trainable": nnx.PathContains("mask_decoder") if freeze_vision else nnx.Param,
+    }
+
+
+def _loss(model: Sam, batch: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
+    return model._loss_terms(**batch)
+
+
+def _embed(model: Sam, processor: SamProcessor, pairs: Sequence[Pair]) -> dict[Pair, np.ndarray]:
+    """At 4 MB for each image, the embeddings of a large folder would not fit in memory."""
+    side = processor.mask_size // 4
+    shape = (len(pairs), model.config.vision_config.output_channels, side, side)
+    console = Console(stderr=True)
+    shown = {"console": console, "transient": True, "disable": not console.is_terminal}
+    with tempfile.TemporaryFile() as file:
+        for pair in track(pairs, "Encoding the images", **shown):  # type: ignore[arg-type]
+            embedding = _encode(model, processor._fit_pixels(read_image(pair.image))[None])
+            file.write(np.asarray(embedding).tobytes())
+        file.flush()
+        return dict(zip(pairs, np.memmap(file, embedding.dtype, "r", shape=shape), strict=True))
