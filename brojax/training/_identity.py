@@ -15,7 +15,7 @@ from brojax.training._step import Learner, Named, values
 Identity = dict[str, Any]
 
 # A model that this process has trained is still the model that its run began with.
-_began_as: weakref.WeakKeyDictionary[Any, Named] = weakref.WeakKeyDictionary()
+_began_as: dict[int, Named] = {}  # By id, since not every module has a hash.
 
 
 def identify(learner: Learner, data: str, accumulate: int) -> Identity:
@@ -36,7 +36,8 @@ def identify(learner: Learner, data: str, accumulate: int) -> Identity:
 
 
 def remember(model: Any, identity: Identity) -> None:
-    _began_as[model] = identity["samples"]
+    _began_as[id(model)] = identity["samples"]
+    weakref.finalize(model, _began_as.pop, id(model), None)
 
 
 def difference(began: Identity, now: Identity, model: Any) -> str | None:
@@ -48,10 +49,12 @@ def difference(began: Identity, now: Identity, model: Any) -> str | None:
         return f"another model: {CONFIG} differs"
     if changed := set(began["trained"]) ^ set(now["trained"]):
         return f"another choice of weights to train, such as {min(changed)}"
+    moved = set(began["trained"]) if _began_as.get(id(model)) == began["samples"] else set()
     for name, sample in began["samples"].items():
-        continued = name in began["trained"] and _began_as.get(model) == began["samples"]
         # Random initial weights differ in their last bits from one kind of device to another.
-        if not (continued or np.allclose(now["samples"][name], sample, 1e-5, 1e-8, equal_nan=True)):
+        if not (
+            name in moved or np.allclose(now["samples"][name], sample, 1e-5, 1e-8, equal_nan=True)
+        ):
             return f"another model: {name} had other values"
     if began["data"] != now["data"]:
         return "other data, or the same data in other batches"

@@ -20,8 +20,8 @@ class Placement:
 
     def __init__(self, mesh: Mesh | None, weights: Iterable[Any]) -> None:
         held = [x.sharding for x in weights if isinstance(x, jax.Array)]
-        if mesh is None:
-            mesh = next((s.mesh for s in held if isinstance(s, jax.NamedSharding)), None)
+        self.home = next((s.mesh for s in held if isinstance(s, jax.NamedSharding)), None)
+        mesh = self.home if mesh is None else mesh
         self.device = next(iter(held[0].device_set)) if held else jax.local_devices()[0]
         self.mesh = None
         if mesh is not None:
@@ -47,6 +47,12 @@ class Placement:
         if self.mesh is None:
             return weights
         return jax.lax.with_sharding_constraint(weights, jax.tree.map(self.sharding, weights))
+
+    def hand_back(self, weight: jax.Array) -> jax.Array:
+        """A model that came on Explicit axes goes back to them, for its owner to use there."""
+        if self.home is None or not self.home.explicit_axes or weight.is_deleted():
+            return weight
+        return jax.device_put(weight, weight_sharding(weight.shape, self.home))
 
     def put_batch(self, batch: Any) -> Any:
         """Split each array by rows over the whole mesh, or as much of it as divides them."""

@@ -54,7 +54,6 @@ class Learner:
         self.variables = self.trained | self.frozen | self.state
         self.placement = Placement(mesh, jax.tree.leaves(values(self.variables)))
         self.optimizer_state: Any = None
-        self._explicit: dict[str, jax.NamedSharding] = {}
         self._add_batch = jax.jit(self._with_batch, donate_argnames="sums")
         self._update = jax.jit(self._updated, donate_argnames=("weights", "optimizer_state"))
         self._held_out = jax.jit(functools.partial(self._terms, training=False))
@@ -62,12 +61,8 @@ class Learner:
     def __enter__(self) -> "Learner":
         """Put the variables in their places, one at a time, and start the optimiser."""
         for name, variable in self.variables.items():
-            value = variable.get_raw_value()
-            sharding = getattr(value, "sharding", None)
-            if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes:
-                self._explicit[name] = sharding
             place = functools.partial(self._placed, trained=name in self.trained)
-            variable.set_raw_value(jax.tree.map(place, value))
+            variable.set_raw_value(jax.tree.map(place, variable.get_raw_value()))
         self._zeros = self._placed_jit(_zero_sums)
         with self.placement.active():
             self.optimizer_state = self._placed_jit(self.optimizer.init)(values(self.trained))
@@ -75,10 +70,8 @@ class Learner:
 
     def __exit__(self, *exception: object) -> None:
         self.optimizer_state = None
-        for name, sharding in self._explicit.items():
-            variable = self.variables[name]
-            if not variable.get_raw_value().is_deleted():
-                variable.set_raw_value(jax.device_put(variable.get_raw_value(), sharding))
+        for variable in self.variables.values():
+            variable.set_raw_value(jax.tree.map(self.placement.hand_back, variable.get_raw_value()))
 
     def step(self, batches: Sequence[Any]) -> dict[str, Array]:
         """Start one update, and return its measurements without waiting for them."""

@@ -51,3 +51,12 @@ def assert_same_bits(actual, expected):
     assert actual.keys() == expected.keys()
     for name in expected:
         assert actual[name].tobytes() == expected[name].tobytes(), name
+
+
+def randomise_adapters(model):
+    """A new adapter changes nothing, which would hide most faults."""
+    rng = np.random.default_rng(0)
+    for _, variable in nnx.iter_graph(model):
+        if isinstance(variable, nnx.LoRAParam):
+            variable.set_value(jnp.asarray(rng.normal(0, 0.2, variable.shape).astype("f4")))
+    return model

@@ -1,0 +1,177 @@
+"""`brojax finetune`."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import brojax
+from brojax.cli._runtime import Model, note, runtime
+
+_PASSES, _STEPS_WITHOUT_A_LENGTH = 3, 200
+_LEARNING_RATES = {"adamw": 2e-5, "adam": 2e-5, "sgd": 1e-3}
+_DATA_HELP = "A text, JSON or JSON Lines file. For SAM, a folder with images/ and masks/."
+
+
+def finetune(
+    model: Model,
+    data: Annotated[Path, Argument(metavar="DATA", help=_DATA_HELP)],
+    out: Annotated[Path, Option(metavar="DIR", help="For the new model and the run's state.")],
+    steps: Annotated[int | None, Option(min=1, help="By default three passes.")] = None,
+    seq_len: Annotated[
+        int | None, Option(min=2, help="Tokens in a row. By default 512 on a CPU, else 2048.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Rows over all devices. By default one for each.")
+    ] = None,
+    accumulate: Annotated[int, Option(min=1, help="Batches in one step.")] = 1,
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw",
+    lr: Annotated[
+        float | None,
+        Option(min=0, help="The peak rate. By default 2e-5 (sgd: 1e-3), times 10 with LoRA."),
+    ] = None,
+    warmup: Annotated[
+        int | None, Option(min=0, help="Steps before the cosine decay. By default a tenth.")
+    ] = None,
+    clip_norm: Annotated[float, Option(min=0, help="The longest gradient. 0 is no limit.")] = 1.0,
+    lora_rank: Annotated[int | None, Option(min=1, help="Train adapters of this rank.")] = None,
+    freeze_vision: Annotated[
+        bool, Option("--freeze-vision", help="Leave the image encoder as it is.")
+    ] = False,
+    remat: Annotated[
+        bool | None, Option(help="Recompute blocks to save memory. By default, unless on a CPU.")
+    ] = None,
+    chat: Annotated[bool, Option(help="Put prompts and completions in the chat template.")] = True,
+    eval_fraction: Annotated[float, Option(min=0, max=0.9, help="The share held out.")] = 0.05,
+    save_every: Annotated[int, Option(min=1, help="Steps between saves and evaluations.")] = 500,
+    resume: Annotated[bool, Option("--resume", help="Carry on with the run in DIR.")] = False,
+    mesh: Annotated[str | None, Option(help="Such as fsdp=8, or data=2,fsdp=4.")] = None,
+    seed: Annotated[int, Option(min=0, help="Seeds the data's order and the adapters.")] = 0,
+) -> None:
+    """Fine-tune a model, and write it to DIR as a folder that brojax and transformers load."""
+    import jax
+    from flax import nnx
+
+    from brojax.checkpoint._folder import locate
+    from brojax.data import load_dataset
+    from brojax.training import merge_lora, save_lora
+
+    data, out, devices = data.expanduser(), out.expanduser(), _parse_mesh(mesh)
+    _check_paths(data, out, resume)
+    on_cpu = jax.default_backend() == "cpu"
+    batch_size = batch_size or (devices.size if devices else 1)
+    if devices and batch_size % devices.size:
+        raise ValueError(
+            f"--batch-size is {batch_size}; it needs to be a multiple of {devices.size}"
+        )
+
+    # Whatever is wrong with the data shows before the weights are fetched.
+    folder = locate(model, weights=False)
+    outline = nnx.eval_shape(lambda: brojax.from_config(folder, rngs=nnx.Rngs(0)))
+    is_sam = hasattr(outline, "mask_decoder")
+    if freeze_vision and not (is_sam or hasattr(outline, "visual")):
+        raise ValueError(f"--freeze-vision needs an image encoder, and {model} has none")
+    if is_sam and (seq_len or not chat):
+        raise ValueError("--seq-len and --no-chat are for language models, and this is SAM")
+    batching = {"batch_size": batch_size, "seed": seed, "eval_fraction": eval_fraction}
+    job: dict[str, Any] = {}
+    if not is_sam:
+        seq_len = seq_len or min(512 if on_cpu else 2048, outline.config.rotary.context_length)
+        processor = brojax.load_processor(model)
+        dataset = load_dataset(data, processor, outline, seq_len=seq_len, chat=chat, **batching)
+        note(dataset.summary)
+        job = {"data": dataset, "eval_data": dataset.held_out}
+        if freeze_vision:
+            job["trainable"] = nnx.Not(nnx.PathContains("visual"))
+
+    with runtime() as dtype:
+        # Under LoRA the weights only take part in computing, so they need no more bits than that.
+        param_dtype = dtype if lora_rank else "float32"
+        loaded = brojax.load(model, dtype=dtype, param_dtype=param_dtype, mesh=devices)
+        if lora_rank:
+            targets = ("mask_decoder" if is_sam else "model") if freeze_vision else None
+            brojax.add_lora(loaded, rank=lora_rank, rngs=nnx.Rngs(seed), targets=targets)
+        if is_sam:
+            from brojax.training._sam import sam_job
+
+            job = sam_job(loaded, data, freeze_vision=freeze_vision, **batching)
+
+        steps = steps or _default_steps(job["data"], accumulate)
+        lr = _LEARNING_RATES[optimizer] * (10 if lora_rank else 1) if lr is None else lr
+        brojax.train(
+            loaded,
+            **job,
+            optimizer=_build_optimizer(optimizer, lr, steps, warmup),
+            steps=steps,
+            out=out,
+            mesh=devices,
+            accumulate=accumulate,
+            clip_norm=clip_norm or None,
+            remat=(is_sam or not on_cpu) if remat is None else remat,
+            eval_every=save_every if job.get("eval_data") is not None else None,
+            save_every=save_every,
+            resume=resume,
+        )
+        if lora_rank:
+            save_lora(loaded, out / "adapter", base_model=model)
+            merge_lora(loaded)
+        brojax.save(loaded, out)
+    print(f"The model is in {out}" + (f", and its adapter in {out}/adapter" if lora_rank else ""))
+
+
+def _check_paths(data: Path, out: Path, resume: bool) -> None:
+    from brojax.training._run_folder import latest_step
+
+    if not data.exists():
+        raise FileNotFoundError(f"there is no file or folder {data}")
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"--out needs a folder, and {out} is a file")
+    if not latest_step(out, resume=resume) and (out / "config.json").exists():
+        raise FileExistsError(f"{out} holds a model, which would be lost; choose another --out")
+
+
+def _parse_mesh(text: str | None) -> Any:
+    import jax
+
+    if text is None:
+        return None
+    found = [re.fullmatch(r"\s*(data|fsdp)\s*=\s*([1-9]\d*)\s*", axis) for axis in text.split(",")]
+    sizes = {match[1]: int(match[2]) for match in found if match}
+    if len(sizes) != len(found):
+        raise ValueError(f"--mesh is {text!r}; it needs the form fsdp=8, data=8 or data=2,fsdp=4")
+    shape = sizes.get("data", 1), sizes.get("fsdp", 1)
+    if math.prod(shape) > jax.device_count():
+        raise ValueError(f"--mesh needs {math.prod(shape)} devices, and has {jax.device_count()}")
+    return jax.make_mesh(shape, ("data", "fsdp"), (jax.sharding.AxisType.Auto,) * 2)
+
+
+def _default_steps(data: Any, accumulate: int) -> int:
+    if not hasattr(data, "__len__"):
+        return _STEPS_WITHOUT_A_LENGTH
+    return math.ceil(_PASSES * len(data) / accumulate)
+
+
+def _build_optimizer(name: str, peak: float, steps: int, warmup: int | None) -> Any:
+    """The rate rises to `peak`, then falls to a tenth of it. No step has the rate 0."""
+    import optax
+
+    warmup = steps // 10 if warmup is None else warmup
+    if warmup >= steps:
+        raise ValueError(f"--warmup is {warmup}; it needs to be below the {steps} steps")
+    schedule = optax.warmup_cosine_decay_schedule(
+        peak / (warmup + 1), peak, warmup, steps, peak / 10
+    )
+
+    def build(learning_rate: Any) -> Any:
+        if name != "adamw":
+            return getattr(brojax.optim, name)(learning_rate)
+        return brojax.optim.adamw(learning_rate, weight_decay=0.01, mask=_matrices)
+
+    return optax.inject_hyperparams(build)(schedule)
+
+
+def _matrices(weights: dict[str, Any]) -> dict[str, bool]:
+    """Biases and the scales of norms do not decay."""
+    return {name: weight.ndim > 1 for name, weight in weights.items()}

@@ -1,0 +1,182 @@
+"""Packs documents into rows, and serves batches of them in a fixed order."""
+
+import bisect
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from brojax.checkpoint._folder import Source
+from brojax.data._documents import Document, Encoder, counted
+from brojax.data._files import read_rows
+from brojax.data._processor import TextProcessor
+from brojax.ops._checks import Checks
+from brojax.ops._linear_cross_entropy import IGNORED
+
+Batch = dict[str, np.ndarray]
+
+
+def load_dataset(
+    source: Source | Iterable[Any],
+    processor: TextProcessor,
+    model: Any,
+    *,
+    seq_len: int,
+    batch_size: int,
+    seed: int = 0,
+    eval_fraction: float = 0.0,
+    chat: bool = True,
+) -> "Dataset":
+    """Read, check, tokenise and pack all rows, and return the batches that `train` takes.
+
+    A row holds `text`, `messages`, ShareGPT `conversations`, `prompt` and `completion`, or Alpaca's
+    `instruction`, `input` and `output`. A text is learnt whole; of the others, only the replies
+    and the tokens that end their turns. A bad row raises `ValueError`, naming its file and line.
+
+    Args:
+        source: a text, JSON or JSON Lines file, a list of files, or any sequence of rows, such as
+            a Hugging Face dataset.
+        model: the model that will read the batches. Only its config is used.
+        seq_len: the tokens in a packed row. A longer text is split, and a conversation is cut.
+        eval_fraction: the share of the documents that goes to `held_out`, rounded down. Copies of
+            a document stay on one side.
+        chat: make a prompt and its completion two turns of a conversation, if the model has a chat
+            template. Otherwise they are joined as they are.
+    """
+    config, check = model.config, Checks("load_dataset")
+    if not hasattr(config, "vocab_size"):
+        raise TypeError(f"load_dataset takes a language model, and got a {type(model).__name__}")
+    context = config.rotary.context_length
+    needs = f"to be from 2 to the model's context of {context} tokens"
+    check.require(2 <= seq_len <= context, "seq_len", f"is {seq_len}", needs)
+    check.positive("batch_size", batch_size)
+    check.require(0 <= seed < 2**32, "seed", f"is {seed}", "to be in [0, 2**32)")
+    check.require(0 <= eval_fraction < 1, "eval_fraction", f"is {eval_fraction}", "to be in [0, 1)")
+
+    encoder = Encoder(processor, seq_len, config.vocab_size, chat)
+    documents = list(encoder.documents(read_rows(source)))
+    notes = encoder.tally.notes()
+    if not documents:
+        raise ValueError(
+            f"there is nothing to learn from: {'; '.join(notes) or 'the data is empty'}"
+        )
+
+    digests = [document.digest() for document in documents]
+    distinct = list(dict.fromkeys(digests))
+    chosen = _shuffled(len(distinct), seed, 0)[: int(eval_fraction * len(distinct))]
+    withheld = {distinct[index] for index in chosen}
+
+    def dataset(held_out: bool) -> Dataset:
+        own = [i for i, digest in enumerate(digests) if (digest in withheld) == held_out]
+        rows = _pack([documents[own[i]] for i in _shuffled(len(own), seed, 1)], seq_len)
+        content = f"{seq_len} {batch_size} {seed}".encode() + b"".join(digests[i] for i in own)
+        fingerprint = hashlib.sha256(content).hexdigest()
+        return Dataset(rows, processor, config, (batch_size, seq_len), seed, fingerprint)
+
+    data = dataset(False)
+    data.held_out = dataset(True) if withheld else None
+    sizes = f"{counted(encoder.tally.rows, 'row')}: {data._size()}"
+    held_out = [f"held out: {data.held_out._size()}"] if data.held_out else []
+    data.summary = "\n".join([sizes, *held_out, *notes])
+    return data
+
+
+class Dataset:
+    """Packed batches. Iterating gives one pass over them, and `len` the batches in it.
+
+    Called with a number, it gives that batch of an endless stream, shuffled anew for each pass.
+    That is how `train` reads it, so a run resumes without reading what came before.
+    """
+
+    held_out: "Dataset | None" = None
+    summary: str = ""  # The counts of rows and tokens, and of rows that were cut or left out.
+
+    def __init__(
+        self,
+        rows: list[list[Document]],
+        processor: TextProcessor,
+        config: Any,
+        shape: tuple[int, int],
+        seed: int,
+        fingerprint: str,
+    ) -> None:
+        self._rows, self._processor, self._config = rows, processor, config
+        self._shape, self._seed, self._fingerprint = shape, seed, fingerprint
+
+    def __len__(self) -> int:
+        return -(-len(self._rows) // self._shape[0])
+
+    def __iter__(self) -> Iterator[Batch]:
+        size = self._shape[0]
+        for start in range(0, len(self._rows), size):
+            rows = self._rows[start : start + size]
+            yield self._batch(rows + [[]] * (size - len(rows)))
+
+    def __call__(self, index: int) -> Batch:
+        size = self._shape[0]
+        return self._batch([self._row(n) for n in range(index * size, (index + 1) * size)])
+
+    def _row(self, position: int) -> list[Document]:
+        """Any row of the stream is found alone, so a host can build just its share of a batch."""
+        passes, offset = divmod(position, len(self._rows))
+        return self._rows[_shuffled(len(self._rows), self._seed, 2 + passes)[offset]]
+
+    def _batch(self, rows: Sequence[Sequence[Document]]) -> Batch:
+        shape = (len(rows), self._shape[1])
+        ids = np.zeros(shape, np.int32)
+        labels, segments = np.full_like(ids, IGNORED), np.full_like(ids, -1)
+        for index, row in enumerate(rows):
+            end = 0
+            for number, document in enumerate(row):
+                place = index, slice(end, end := end + len(document.ids))
+                ids[place], segments[place] = document.ids, number
+                labels[place] = np.where(document.is_target, document.ids, IGNORED)
+        images = [image for row in rows for document in row for image in document.images]
+        return self._config.prepare(
+            input_ids=ids,
+            labels=labels,
+            segment_ids=segments,
+            attention_mask=segments >= 0,
+            **(self._processor._image_arrays(images) if images else {}),
+        )
+
+    def _size(self) -> str:
+        documents = [document for row in self._rows for document in row]
+        tokens = sum(len(document.ids) for document in documents)
+        targets = sum(int(document.is_target.sum()) for document in documents)
+        batches = f"{len(self):,} batch{'es' * (len(self) != 1)}"
+        shape = " x ".join(map(str, self._shape))
+        return (
+            f"{counted(tokens, 'token')} with {counted(targets, 'target')}, in {batches} of {shape}"
+        )
+
+
+def _pack(documents: list[Document], seq_len: int) -> list[list[Document]]:
+    """Put each document in the fullest row that has room for it."""
+    rows: list[list[Document]] = []
+    rooms: list[int] = []  # Each amount of room that some row has, sorted.
+    with_room: dict[int, list[list[Document]]] = {}
+    for document in documents:
+        at = bisect.bisect_left(rooms, len(document.ids))
+        if at == len(rooms):
+            room, row = seq_len, []
+            rows.append(row)
+        else:
+            room = rooms[at]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[at]
+        row.append(document)
+        room -= len(document.ids)
+        if not with_room.setdefault(room, []):
+            bisect.insort(rooms, room)
+        with_room[room].append(row)
+    return rows
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(size: int, seed: int, stream: int) -> np.ndarray:
+    # NumPy keeps the draws of RandomState fixed between releases, so a run outlives an upgrade.
+    return np.random.RandomState([seed, stream]).permutation(size)
