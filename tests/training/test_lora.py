@@ -72,7 +72,7 @@ def test_targets_match_whole_parts_of_a_path():
     assert adapter_names(model) == {"model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"}
     with pytest.raises(ValueError, match="matches proj; the model has down_proj, gate_proj"):
         adapted(decoder(), targets=["q_proj", "proj"])
-    with pytest.raises(ValueError, match="q_proj has an adapter already"):
+    with pytest.raises(ValueError, match="up_proj has an adapter already"):
         adapted(model)
 
 
