@@ -1,7 +1,7 @@
 """Every use of JAX's private modules, and every difference between JAX versions."""
 
 import contextlib
-import threading
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +11,6 @@ import jax
 PALLAS_JAX_VERSION = "0.11.2"
 HAS_PALLAS = jax.__version_info__ >= tuple(map(int, PALLAS_JAX_VERSION.split(".")))
 
-_interpreter_turn = threading.Lock()
-
 
 def reset_interpreter() -> None:
     """Make the kernel interpreter usable again after an exception."""
@@ -21,8 +19,6 @@ def reset_interpreter() -> None:
 
     interpret_pallas_call.reset_gpu_interpret_mode_state()
     dispatch.runtime_tokens.clear()  # Or every later ordered callback inherits the failure.
-    if _interpreter_turn.locked():
-        _interpreter_turn.release()
 
 
 def allow_interpreter_in_checkpoint() -> None:
@@ -46,8 +42,11 @@ def without_compilation_cache() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def lowered_kernels() -> Iterator[list[tuple[str, int]]]:
-    """Yield a list that gains the name and shared-memory bytes of each kernel that is lowered."""
+def lowered_kernels() -> Iterator[list[tuple[str, str, int]]]:
+    """Yield a list that gains each lowered kernel's name, symbol and bytes of shared memory.
+
+    Every symbol is new, since Mosaic would not compile a kernel that it has seen before.
+    """
     from unittest import mock
 
     from jax.experimental.mosaic.gpu import core
@@ -57,37 +56,32 @@ def lowered_kernels() -> Iterator[list[tuple[str, int]]]:
 
     def record(*args: Any, **options: Any) -> Any:
         size = core._smem_tree_size(options["smem_scratch_shape"])
-        kernels.append((options["kernel_name"], size))
-        return lower(*args, **options)
+        name = options.pop("kernel_name")
+        unique = f"{name}_{uuid.uuid4().hex}"
+        kernels.append((name, f"{unique}_mosaic_gpu_kernel", size))
+        return lower(*args, kernel_name=unique, **options)
 
     with mock.patch.object(core, "_lower_as_gpu_kernel", record):
         yield kernels
 
 
 @contextlib.contextmanager
-def interpreter_taking_turns() -> Iterator[None]:
-    """Interpret a sharded kernel on one device at a time: devices spoil each other's state."""
+def interpreter_in_lockstep() -> Iterator[None]:
+    """Make devices finish each block together: the first would wipe the others' race state."""
     from unittest import mock
 
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    begin, end = gpu_callbacks._initialize_shared_memory, gpu_callbacks._clean_up_shared_memory
+    finish = gpu_callbacks.cluster_finished
 
-    def take_turn(**options: Any) -> Any:
-        if not _interpreter_turn.acquire(timeout=120):
-            raise TimeoutError("the kernel on another device never finished")
-        return begin(**options)
-
-    def end_turn(token: Any) -> Any:
-        token = end(token)
-        _interpreter_turn.release()
+    def finish_together(**options: Any) -> Any:
+        devices = gpu_callbacks._get_shared_memory().barrier
+        devices.wait()
+        token = finish(**options)
+        devices.wait()
         return token
 
-    hooks: Any = {"_initialize_shared_memory": take_turn, "_clean_up_shared_memory": end_turn}
-    with (
-        mock.patch.multiple(jaxpr_interpret.DeviceInfo, device_id=0, num_devices=1),
-        mock.patch.multiple(gpu_callbacks, **hooks),
-    ):
+    with mock.patch.object(gpu_callbacks, "cluster_finished", finish_together):
         yield
 
 

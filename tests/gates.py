@@ -45,7 +45,7 @@ def interpreter():
     try:
         with (
             interpreting(True),
-            _compat.interpreter_taking_turns(),
+            _compat.interpreter_in_lockstep(),
             _compat.quick_io_callbacks(),
             contextlib.redirect_stdout(report),
         ):
@@ -72,7 +72,7 @@ def lower(function, *operands):
     """Gate 3: lower for CUDA, and return the names of the kernels that the program holds."""
     with _compat.lowered_kernels() as kernels:
         _jit_afresh(function).trace(*operands).lower(lowering_platforms=("cuda",))
-    return [name for name, _ in kernels]
+    return [name for name, *_ in kernels]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +107,7 @@ def h100_mesh(devices=1, axis_type=jax.sharding.AxisType.Auto, name="data"):
 
 
 def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):
-    """Gate 4: compile for sm_90a. `spec` is a pytree prefix that splits `operands` over `mesh`.
-
-    Reports are found by name, so the program's kernels must have different names.
-    """
+    """Gate 4: compile for sm_90a. `spec` is a pytree prefix that splits `operands` over `mesh`."""
     mesh = mesh or h100_mesh()
     operands = jax.tree.map(
         lambda x, spec: jax.ShapeDtypeStruct(
@@ -132,8 +129,7 @@ def _jit_afresh(function):
     return jax.jit(lambda *operands: function(*operands))
 
 
-def _read_report(output, name, shared_bytes):
-    entry = f"{name}_mosaic_gpu_kernel"
+def _read_report(output, name, entry, shared_bytes):
     ptx = re.search(rf"\.entry {entry}\(.*?^\$L__func_end", output, re.DOTALL | re.MULTILINE)
     usage = re.search(rf"for {entry}\s.*?(\d+) bytes spill stores.*?Used (\d+)", output, re.DOTALL)
     assert ptx, f"the compiler printed nothing for {name}"

@@ -42,7 +42,8 @@ def _decode(
 
     keys = problem.tiling.decode_keys
     splits = max(1, min(MULTIPROCESSORS // (batch * key_heads), pl.cdiv(k.shape[1], keys)))
-    out, lse = attend(problem, "attention_decode", keys=keys, workers=1, slots=3, splits=splits)
+    slots = 3 if size <= 128 else 2
+    out, lse = attend(problem, "attention_decode", keys=keys, workers=1, slots=slots, splits=splits)
     out = out[:, : group * length, :, :size].reshape(batch, splits, group, length, key_heads, size)
     out = out.transpose(1, 0, 3, 4, 2, 5).reshape(splits, *q.shape)
     lse = lse[..., : group * length].reshape(batch, splits, heads, length).swapaxes(0, 1)

@@ -34,7 +34,7 @@ def tiling(head_size: int, *, dense_bias: bool, grid_width: int) -> Tiling:
     if dense_bias:
         return Tiling(64, 64, 64, 64)
     if grid_width:
-        return Tiling(128 if 2 * head_size + grid_width <= 320 else 64, 64, 64, 64)
+        return Tiling(128 if head_size < 128 and grid_width <= 128 else 64, 64, 64, 64)
     return _TILINGS[head_size]
 
 

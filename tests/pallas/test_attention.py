@@ -1,0 +1,157 @@
+"""The attention kernels in the interpreter, with races checked. Each case is lowered too."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+from brojax.pallas import attention
+from tests import gates
+from tests.pallas.attention_cases import forward_and_backward, operands, reference
+from tests.support import assert_close
+
+pytestmark = pytest.mark.kernel
+
+# A result is rounded to the dtype, and so are the weights that it is summed with.
+TOLERANCES = {"bfloat16": 6e-3, "float16": 8e-4}
+RNG = np.random.default_rng(1)
+
+
+def wild_bounds(queries, keys):
+    """In no order, with rows that see nothing, and reaching past both ends."""
+    first, last = RNG.integers(-50, keys + 50, (2, queries))
+    first[:2], last[:2] = (-(2**31), 2**31 - 1), (2**31 - 1, -(2**31))
+    return first, last
+
+
+def holes(keys):
+    mask = RNG.random((2, keys)) > 0.2
+    mask[0, 128:256], mask[0, :128], mask[1] = False, True, False
+    return mask
+
+
+def bias_that_hides_keys(queries, keys):
+    bias = RNG.standard_normal((1, 1, queries, keys)).astype(np.float32)
+    bias[..., 3, :] = bias[..., 4, :100] = -np.inf
+    bias[..., 5, 1:] = np.finfo(np.float32).min
+    return bias
+
+
+# Sizes are batch, queries, keys, heads, key heads and head size.
+CASES = {
+    "every ring wraps round": operands(1, 390, 390, 1, 1, 64, causal=True),
+    "window over a longer past": operands(1, 75, 400, 2, 1, 128, causal=True, window=70),
+    "wild bounds": operands(1, 131, 150, 1, 1, 72, bounds=wild_bounds(131, 150), scale=-0.1),
+    "key mask with holes": operands(2, 5, 300, 1, 1, 32, key_mask=holes(300), dtype=jnp.float16),
+    "interleaved segments": operands(
+        1, 270, 270, 1, 1, 64, segment_ids=np.repeat([[-1, 7, -1, 2]], [128, 128, 9, 5], axis=1)
+    ),
+    "head size 256 with a softcap": operands(1, 140, 140, 1, 1, 256, softcap=1.5),
+    "shared bias": operands(1, 60, 130, 2, 2, 64, softcap=2.0, bias=bias_that_hides_keys(60, 130)),
+    "bias for each key": operands(2, 70, 40, 1, 1, 64, causal=True, bias=(2, 1, 1, 40)),
+    "14 x 14 grid": operands(1, 196, 196, 1, 1, 80, grid=(14, 14)),
+    "3 x 37 grid": operands(1, 111, 111, 2, 2, 64, grid=(3, 37), dtype=jnp.float16),
+}
+
+
+def assert_right(results, expected):
+    assert_close(results[1], expected[1], 1e-5)  # The log-sum-exp is never rounded.
+    assert_close(results, expected, TOLERANCES[results[0].dtype.name])
+    sees_nothing = ~expected[0].any(-1)
+    assert not np.asarray(results[0])[sees_nothing].any()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_forward_and_backward(name):
+    case = CASES[name]
+    results = gates.interpret(forward_and_backward, *case)
+    assert_right(results, reference(*case))
+    q, k, v, _, scoring, _ = case
+    for gradient, operand in zip(
+        *map(jax.tree.leaves, (results[2:], (q, k, v, scoring))), strict=True
+    ):
+        assert gradient.dtype == operand.dtype
+    assert "attention_dq" in gates.lower(forward_and_backward, *case)
+
+
+def test_one_block_sums_a_group_of_heads_when_the_card_is_full(monkeypatch):
+    monkeypatch.setattr("brojax.pallas.attention._dkv.MULTIPROCESSORS", 1)
+    case = operands(1, 72, 24, 4, 1, 128, dtype=jnp.float16)
+    assert_right(gates.interpret(forward_and_backward, *case), reference(*case))
+    assert "attention_dkv" in gates.lower(forward_and_backward, *case)
+
+
+def test_hidden_keys_reach_no_result():
+    """Hidden blocks hold NaN, which a visit would spread. Other hidden keys overflow products."""
+    q, k, v, *rest = case = operands(1, 8, 384, 1, 1, 64, bounds=(130, 200))
+    expected = reference(*case)
+    for x in (k, v):
+        x[:, :128] = x[:, 256:] = np.nan
+        x[:, 201:256] = jnp.finfo(x.dtype).max
+    assert_right(gates.interpret(forward_and_backward, q, k, v, *rest), expected)
+
+
+@pytest.mark.parametrize(("size", "multiprocessors"), [(80, 8), (256, 1)])
+def test_decode_reads_only_the_filled_cache(size, multiprocessors, monkeypatch):
+    monkeypatch.setattr("brojax.pallas.attention._decode.MULTIPROCESSORS", multiprocessors)
+    last = np.array([[297, 298, 299], [-1, 0, 1]])
+    mask = np.arange(520) >= np.array([[3], [0]])
+    case = operands(2, 3, 520, 4, 2, size, bounds=(0, last), key_mask=mask, softcap=3.0)
+    expected = reference(*case)[:2]
+    for cache in case[1:3]:
+        cache[0, 384:] = cache[1, 128:] = np.nan
+    assert_right(gates.interpret(attention.decode, *case[:5]), expected)
+    assert gates.lower(attention.decode, *case[:5]) == ["attention_decode"]
+
+
+@pytest.mark.parametrize(("axis", "kind"), [("data", AxisType.Explicit), ("head", AxisType.Auto)])
+def test_devices_sum_the_gradient_of_a_bias_that_they_share(axis, kind):
+    batch, heads = (2, 1) if axis == "data" else (1, 2)
+    case = operands(batch, 9, 16, heads, heads, 64, bias=(1, 1, 9, 16))
+    with jax.set_mesh(jax.make_mesh((2,), (axis,), (kind,))):
+        results = gates.interpret(forward_and_backward, *case)
+    assert results[0].addressable_shards[0].data.shape == (1, 9, 1, 64)
+    assert_right(results, reference(*case))
+
+
+def test_unused_gradients_launch_no_kernel():
+    case = operands(1, 256, 256, 2, 2, 64, bias=(1, 2, 256, 256), random=False)
+    kernels = gates.lower(lambda *case: forward_and_backward(*case)[2], *case)
+    assert kernels == ["attention_forward", "attention_dq"]
+
+
+def test_vmap():
+    q, *rest = operands(1, 8, 8, 1, 1, 64)
+    batched = jax.vmap(lambda q: attention.forward(q, *rest[:4]))
+    queries = np.stack([q, -q])
+    out, lse = gates.interpret(batched, queries)
+    assert_right((out[1], lse[1]), reference(-q, *rest)[:2])
+    assert gates.lower(batched, queries) == ["attention_forward"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "reason"),
+    [
+        ((1, 8, 8, 1, 1, 64), {"dtype": jnp.float32}, "bfloat16 or float16, and q is float32"),
+        ((1, 8, 0, 1, 1, 64), {}, "no empty operand"),
+        ((1, 8, 8, 1, 1, 257), {}, "head sizes up to 256, and q's is 257"),
+        ((65536, 1, 8, 1, 1, 64), {}, "up to 65535"),
+        ((1, 8, 8, 1, 1, 64), {"grid": (2, 4), "softcap": 1.0}, "no softcap or dense bias"),
+        ((1, 8, 161, 1, 1, 80), {"grid": (1, 161)}, "up to 160 rows plus columns"),
+    ],
+)
+def test_obstacles(sizes, options, reason):
+    q, k, _, visibility, scoring, _ = operands(*sizes, **options, random=False)
+    assert reason in attention.obstacle(q, k, visibility, scoring)
+    assert reason in attention.decode_obstacle(q, k, visibility, scoring)
+
+
+def test_decode_obstacles():
+    q, k, _, visibility, scoring, _ = operands(1, 8, 64, 8, 1, 64)
+    assert attention.decode_obstacle(q, k, visibility, scoring) is None
+    biased = dataclasses.replace(scoring, bias=np.zeros((1, 1, 1, 64)))
+    assert "no bias" in attention.decode_obstacle(q, k, visibility, biased)
+    assert "and this is 72" in attention.decode_obstacle(q[:, [0] * 9], k, visibility, scoring)
