@@ -1,7 +1,6 @@
 """What the ops share on the way to the core: checks of their options, and one trace."""
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, get_args
 
 import jax
@@ -29,7 +28,7 @@ def checked_options(
     check.shape("scale", scale, "")
     check.one_of("implementation", implementation, (*get_args(Implementation), None))
     if (window := others.get("window")) is not None:
-        holds = isinstance(window, Integral) and window >= 1
+        holds = isinstance(window, int | np.integer) and window >= 1
         check.require(holds, "window", f"is {window}", "to be an int >= 1")
         others["window"] = int(window)
     if (softcap := others.get("softcap")) is not None:

@@ -68,7 +68,7 @@ def _rel_pos_attention(
 
 
 def _forward(*operands: Array, scale: float, plan: _core.Plan) -> tuple[Array, tuple[Array, ...]]:
-    out, lse = plan.forward(*_flatten(*operands, scale))
+    out, lse = plan.forward(*_flatten(*operands, scale=scale))
     out = out.reshape(operands[0].shape)
     return out, (*operands, out, lse)
 
@@ -77,11 +77,12 @@ def _backward(
     saved: tuple[Array, ...], g: Array, *, scale: float, plan: _core.Plan
 ) -> tuple[Array, ...]:
     q, k, v, rel_pos_h, rel_pos_w, out, lse = saved
-    flat = _flatten(q, k, v, rel_pos_h, rel_pos_w, scale)
+    flat = _flatten(q, k, v, rel_pos_h, rel_pos_w, scale=scale)
     *grads, dscoring = plan.backward(*flat, _as_sequence(out), lse, _as_sequence(g))
     dq, dk, dv = (grad.reshape(q.shape) for grad in grads)
-    dq_h, dtable_h = _position_terms_backward(q, rel_pos_h, "y", dscoring.row_bias)
-    dq_w, dtable_w = _position_terms_backward(q, rel_pos_w, "x", dscoring.column_bias)
+    drows, dcolumns = jax.tree.leaves(dscoring)
+    dq_h, dtable_h = _position_terms_backward(q, rel_pos_h, "y", drows)
+    dq_w, dtable_w = _position_terms_backward(q, rel_pos_w, "x", dcolumns)
     return dq + dq_h + dq_w, dk, dv, dtable_h, dtable_w
 
 
@@ -89,7 +90,7 @@ _attend = define_op(_forward, _backward)
 
 
 def _flatten(
-    q: Array, k: Array, v: Array, rel_pos_h: Array, rel_pos_w: Array, scale: float
+    q: Array, k: Array, v: Array, rel_pos_h: Array, rel_pos_w: Array, *, scale: float
 ) -> tuple[Any, ...]:
     """The core's operands, with the grid as a sequence."""
     scoring = Scoring(

@@ -6,7 +6,7 @@ Tiles are read from the operands where they lie, so nothing the size of a cache 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ def forward(
     def attend(tile: Tile, results: tuple[Array, Array]) -> tuple[Array, Array]:
         queries = _read(tile, q, _QUERIES)
 
-        def take_in(tile: Tile, visible: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
+        def take_in(tile: Tile, visible: Array, running: tuple) -> tuple:
             peak, total, weighted = running
             scores, _ = walk.scores(tile, visible, queries, _read(tile, k, _KEYS))
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
@@ -131,8 +131,8 @@ class _Walk:
         head_steps, query_steps = heads // tile_heads, math.ceil(queries / shape.queries)
 
         def step(index: Array, carry: Carry) -> Carry:
-            index, t = lax.div(index, query_steps), lax.rem(index, query_steps)
-            b, h = lax.div(index, head_steps), lax.rem(index, head_steps)
+            index, t = _divmod(index, query_steps)
+            b, h = _divmod(index, head_steps)
             ranges = {
                 "B": (b * shape.batch, shape.batch),
                 "H": (h * tile_heads, tile_heads),
@@ -181,7 +181,8 @@ class _Walk:
     ) -> tuple[Float[Array, "B H T S"], Array | float]:
         """The scores, -inf where hidden, and their derivative with respect to q·k."""
         scoring = self.scoring
-        scores, slope = _products(queries, keys) * scoring.scale, scoring.scale
+        scores = _products(queries, keys) * scoring.scale
+        slope: Array | float = scoring.scale
         if scoring.softcap is not None:
             squashed = jnp.tanh(scores / scoring.softcap)
             scores, slope = scoring.softcap * squashed, slope * (1 - squashed**2)
@@ -211,6 +212,11 @@ def _as_grid(x: Float[Array, "B H T S"], columns: int) -> Float[Array, "B H T ro
     return x.reshape(*x.shape[:-1], -1, columns)
 
 
+def _divmod(index: Array, count: int) -> tuple[Array, Array]:
+    """Without the steps that `divmod` spends on negative numbers."""
+    return lax.div(index, jnp.int32(count)), lax.rem(index, jnp.int32(count))
+
+
 def _biases(scoring: Scoring) -> dict[str, Array]:
     return {name: x for name in _BIAS_AXES if (x := getattr(scoring, name)) is not None}
 
@@ -222,7 +228,9 @@ def _add_bias_gradients(tile: Tile, dscoring: Scoring, dscores: Array) -> Scorin
     if dscoring.column_bias is not None:
         grid = _as_grid(dscores, dscoring.column_bias.shape[-1])
         parts |= {"row_bias": grid.sum(-1), "column_bias": grid.sum(-2)}
-    sums = {n: tile.add(x, _BIAS_AXES[n], parts[n]) for n, x in _biases(dscoring).items()}
+    sums: dict[str, Any] = {
+        n: tile.add(x, _BIAS_AXES[n], parts[n]) for n, x in _biases(dscoring).items()
+    }
     return dataclasses.replace(dscoring, **sums)
 
 

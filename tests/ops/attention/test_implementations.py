@@ -1,14 +1,18 @@
 """One set of cases through XLA and Pallas, and how a call comes to one or the other."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 from brojax import _compat, ops
 from tests import gates
 from tests.ops.attention import cases, reference
 from tests.ops.attention.cases import TOLERANCES, both_ways
-from tests.support import assert_close
+from tests.support import MESH_MODES, assert_close
 
 
 def check(case, dtype, implementation, run):
@@ -88,3 +92,38 @@ def test_pallas_by_name_says_why_it_cannot_serve(name):
 def test_a_preference_for_pallas_falls_back_to_xla():
     with ops.use_implementation("pallas"):
         check(cases.attention(1, 5, 5, size=8), jnp.float32, None, jitted)
+
+
+# Two rows each, to be split between two devices.
+PAIRS = {
+    "attention": cases.attention(2, 64, 64, (1, 1), bias=(64, 64), causal=True),
+    "decode": dataclasses.replace(cases.decode([0, 0], 1, 256), options={"lengths": 100}),
+    "rel-pos": cases.rel_pos(2, 4, 4),
+}
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("name", "mode"), list(zip(PAIRS, MESH_MODES[::-1], strict=True)))
+def test_the_kernels_lower_on_a_mesh(name, mode):
+    case = PAIRS[name]
+    kind = AxisType.Auto if mode == "auto" else AxisType.Explicit
+    mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices()[:2])
+    specs = (*[jax.P("data")] * 3, *[jax.P()] * (len(case.shapes) - 3))
+    function = case.function("pallas")
+    if mode == "shard_map":
+        function = jax.shard_map(function, in_specs=specs, out_specs=specs[0])
+    inputs = [
+        jax.device_put(x, jax.NamedSharding(mesh, spec))
+        for x, spec in zip(case.inputs(jnp.bfloat16), (specs[0], *specs), strict=True)
+    ]
+    with jax.set_mesh(mesh):
+        assert "attention_dq" in gates.lower(both_ways(function), *inputs)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", ["varlen, causal", "rel-pos, not square"])
+def test_the_kernels_lower_under_vmap_and_checkpoint(name):
+    case = cases.ALL[name]
+    function = jax.vmap(jax.checkpoint(case.function("pallas")))
+    inputs = [np.stack([x, x]) for x in case.inputs(jnp.bfloat16)]
+    assert {"attention_forward", "attention_dq"} <= {*gates.lower(both_ways(function), *inputs)}

@@ -32,6 +32,13 @@ def test_under_vmap_and_checkpoint(name):
     assert_close(results, expected)
 
 
+@pytest.mark.parametrize("name", SMALL)
+def test_float32_stays_float32_with_x64_enabled(name):
+    with jax.enable_x64():
+        results = jax.eval_shape(both_ways(SMALL[name].function()), *SMALL[name].inputs())
+    assert {x.dtype for x in jax.tree.leaves(results)} == {np.dtype(np.float32)}
+
+
 def test_vmap_over_lengths_alone():
     g, q, k, v = cases.decode(0, 1, 300, size=8).inputs()
     lengths = np.array([1, 140, 300])
