@@ -229,7 +229,7 @@ def softmax(
 def shift_to_peak(x: Array, mask: Array | None) -> Array:
     """x in float32, less the largest kept entry of its row. Masked entries become −inf."""
     x = widen(x) if mask is None else jnp.where(mask, widen(x), -jnp.inf)
-    return x - x.max(-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
+    return x - jnp.maximum(x.max(-1, keepdims=True, initial=-jnp.inf), jnp.finfo(jnp.float32).min)
 
 
 def exp_and_total(shifted: Array) -> tuple[Array, Array]:
@@ -238,15 +238,16 @@ def exp_and_total(shifted: Array) -> tuple[Array, Array]:
     return weights, jnp.maximum(weights.sum(-1, keepdims=True), 1)
 
 
-def _softmax_forward(x: Array, mask: Array | None, *, temperature: float) -> tuple[Array, Array]:
+def _softmax_forward(x: Array, mask: Array | None, *, temperature: float) -> tuple[Array, tuple]:
     weights, total = exp_and_total(shift_to_peak(x, mask) / temperature)
     p = (weights / total).astype(x.dtype)
-    return p, p
+    return p, (p, mask)
 
 
-def _softmax_backward(p: Array, g: Array, *, temperature: float) -> tuple[Array, None]:
-    p = widen(p)
-    g = jnp.where(p == 0, 0, g)  # The cotangent of log(p) is not finite at a masked entry.
+def _softmax_backward(saved: tuple, g: Array, *, temperature: float) -> tuple[Array, None]:
+    p, mask = widen(saved[0]), saved[1]
+    if mask is not None:
+        g = jnp.where(mask, g, 0)  # The cotangent of log(p) is not finite at a masked entry.
     return p * (g - (g * p).sum(-1, keepdims=True)) / temperature, None
 
 

@@ -8,6 +8,9 @@ from jaxtyping import Array
 
 from brojax.ops._vjp import define_op, widen
 
+# Up to here the gathers and their sum are fused into one pass.
+_MAX_UNROLLED_TAPS = 16
+
 
 class AxisMap(NamedTuple):
     """Along `axis`, entry e adds `weights[e]·x[sources[e]]` to `y[targets[e]]`."""
@@ -26,9 +29,17 @@ class AxisMap(NamedTuple):
     def apply(self, x: Array) -> Array:
         """Each output gathers its own inputs, since a scatter is slow and not deterministic."""
         sources, weights = self._table()
-        taps = jnp.take(x, sources, self.axis, mode="fill", fill_value=0)
         weights = weights.reshape(weights.shape + (1,) * (-1 - self.axis))
-        return (taps * weights).sum(self.axis)
+
+        def gather(sources: np.ndarray) -> Array:
+            if (sources < self.source_size).all():
+                return jnp.take(x, sources, self.axis, mode="clip")
+            return jnp.take(x, sources, self.axis, mode="fill", fill_value=0)
+
+        if not 0 < sources.shape[1] <= _MAX_UNROLLED_TAPS:
+            return (gather(sources) * weights).sum(self.axis)
+        first, *rest = (gather(column) * weights[:, i] for i, column in enumerate(sources.T))
+        return sum(rest, first)
 
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
         """A row of sources and of weights for each target. Unused places point past the end."""

@@ -50,6 +50,12 @@ def correlate(x: Array, w: Array, geometry: Geometry) -> Array:
         weights = widen(w).reshape(math.prod(taps), w.shape[-1])
         first, *rest = (tap * weights[i] for i, tap in enumerate(tap_views(x, taps, geometry)))
         return sum(rest, first)
+    if _paints_tiles(taps, geometry):
+        tiles = jnp.tensordot(
+            x, jnp.flip(w, range(len(taps))), (-1, -2), preferred_element_type=jnp.float32
+        )
+        size = geometry.output_size(x.shape[1:-1], taps)
+        return tiles.transpose(_tile_order(len(taps))).reshape(len(x), *size, w.shape[-1])
     spatial = range(1, x.ndim - 1)
     image, kernel = (0, x.ndim - 1, *spatial), (x.ndim - 1, x.ndim - 2, *range(len(taps)))
     return _xla_convolution(
@@ -88,6 +94,12 @@ def kernel_gradient(x: Array, g: Array, shape: Sizes, geometry: Geometry) -> Arr
     if _is_depthwise(shape, geometry):
         sums = [(tap * widen(g)).sum(summed) for tap in tap_views(x, taps, geometry)]
         return jnp.stack(sums).reshape(shape)
+    if _paints_tiles(taps, geometry):
+        cut = itertools.chain(*zip(x.shape[1:-1], taps, strict=True))
+        pixels = (0, *range(1, 2 * len(taps), 2))
+        tiles = g.reshape(len(g), *cut, g.shape[-1])
+        dw = jnp.tensordot(x, tiles, (summed, pixels), preferred_element_type=jnp.float32)
+        return jnp.flip(jnp.moveaxis(dw, 0, -2), range(len(taps)))
     axes = zip(
         map(span, taps, geometry.dilation),
         map(span, x.shape[1:-1], geometry.spacing),
@@ -125,6 +137,17 @@ def tap_views(x: Array, taps: Sizes, geometry: Geometry, fill: float = 0) -> Ite
 
 def _is_depthwise(shape: Sizes, geometry: Geometry) -> bool:
     return shape[-2:] == (1, geometry.groups) and math.prod(shape[:-2]) <= _MAX_UNROLLED_TAPS
+
+
+def _paints_tiles(taps: Sizes, geometry: Geometry) -> bool:
+    """Whether each input has a tile of outputs to itself, so that one matmul makes them all."""
+    ones = (1,) * len(taps)
+    return geometry == Geometry(ones, tuple((k - 1, k - 1) for k in taps), ones, taps, 1)
+
+
+def _tile_order(rank: int) -> Sizes:
+    """From `[B, *size, *taps, C]` to each axis followed by its taps."""
+    return (0, *(axis + i for axis in range(1, rank + 1) for i in (0, rank)), 2 * rank + 1)
 
 
 def _xla_convolution(lhs: Array, rhs: Array, **options: Any) -> Array:

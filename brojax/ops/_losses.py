@@ -41,7 +41,8 @@ def softmax_cross_entropy(
     mask = as_mask(mask)
     if jnp.issubdtype(jnp.asarray(targets).dtype, jnp.integer):
         check.integers("targets", targets, "...batch")
-        check.values("targets", targets, lambda t: (t >= 0) & (t < classes), f"ids below {classes}")
+        in_range = f"ids in [0, {classes})"
+        check.values("targets", targets, lambda t: (t >= 0) & (t < classes), in_range)
         check.require(head_offsets is None, "head_offsets", "is given with ids", "float targets")
         return _class_loss(logits, jnp.asarray(targets, jnp.int32), mask, floor=floor)
     check.floats("targets", targets, "...batch V")

@@ -21,10 +21,6 @@ def avg_pool2x(x: Float[Array, "*batch H W C"]) -> Float[Array, "*batch H/2 W/2 
     return _avg_pool2x(x)
 
 
-def _repeat_pixels(x: Array, times: Sizes) -> Array:
-    return x.repeat(times[0], -3).repeat(times[1], -2)
-
-
 def _avg_pool2x_forward(x: Array) -> tuple[Array, None]:
     *batch, height, width, channels = x.shape
     blocks = widen(x).reshape(*batch, height // 2, 2, width // 2, 2, channels)
@@ -33,7 +29,7 @@ def _avg_pool2x_forward(x: Array) -> tuple[Array, None]:
 
 
 def _avg_pool2x_backward(_: None, g: Array) -> tuple[Array]:
-    return (_repeat_pixels(g / 4, (2, 2)),)
+    return ((g / 4).repeat(2, -3).repeat(2, -2),)
 
 
 _avg_pool2x = define_op(_avg_pool2x_forward, _avg_pool2x_backward)
@@ -110,19 +106,11 @@ def _max_pool_forward(
 def _max_pool_backward(
     winners: Array, g: Array, *, taps: Sizes, geometry: Geometry, size: Sizes
 ) -> tuple[Array]:
-    # Each pixel asks the few windows that cover it whether it won, so nothing is scattered.
-    stride = geometry.stride
-    covering = tuple(-(-k // s) for k, s in zip(taps, stride, strict=True))
-    axes = zip(covering, stride, geometry.padding, size, g.shape[-3:-1], strict=True)
-    padding = tuple(((c - 1) * s - low, n - m * s + low) for c, s, (low, _), n, m in axes)
-    windows = geometry._replace(stride=(1, 1), dilation=stride, padding=padding)
-    shares = tap_views(_repeat_pixels(widen(merge_batch(g, 3)), stride), covering, windows)
-    winning = tap_views(_repeat_pixels(winners, stride), covering, windows)
-    first, *rest = (
-        jnp.where(winner == _pixel_numbers(size), share, 0)
-        for winner, share in zip(winning, shares, strict=True)
-    )
-    return (sum(rest, first).reshape(*g.shape[:-3], *size, g.shape[-1]),)
+    images, channels, pixels = len(winners), g.shape[-1], size[0] * size[1]
+    dx = jnp.zeros((images, 1 + pixels, channels), jnp.float32)
+    places = jnp.arange(images).reshape(-1, 1, 1, 1), winners, jnp.arange(channels)
+    dx = dx.at[places].add(widen(g).reshape(winners.shape), mode="promise_in_bounds")
+    return (dx[:, 1:].reshape(*g.shape[:-3], *size, channels),)
 
 
 _max_pool = define_op(_max_pool_forward, _max_pool_backward)

@@ -12,6 +12,11 @@ from brojax.ops._checks import Checks
 from brojax.ops._dense import project
 from brojax.ops._vjp import define_op, sum_to_shape, widen
 
+# Up to this many rows, the CPU spends longer converting int8 weights than multiplying by them.
+_FEW_ROWS = 16
+# An int32 holds a sum of this many products of two int8 values.
+_MAX_INT8_TERMS = 2**17 - 1
+
 
 def vq_encode(
     x: Float[Array, "*batch D"], codebook: Float[Array, "K D"]
@@ -86,15 +91,36 @@ def int8_linear(
     """`linear(x, q·scale, b)`, with gradients for x and b. The backward saves q and scale."""
     check = Checks("int8_linear")
     check.floats("x", x, "... in")
-    check.integers("q", q, "in out")
+    check.shape("q", q, "in out")
     check.require(q.dtype == jnp.int8, "q", f"is {q.dtype}", "to be int8")
     check.floats("scale", scale, "out")
     check.floats("b", b, "out")
     return _int8_linear(x, q, scale, b)
 
 
+def _integer_product(x: Array, q: Array) -> Array:
+    """`x @ q` on the CPU's int8 instructions, as accurate as in float32.
+
+    Each row becomes fixed point, with 30 bits below its largest entry, where float32 has 24. Its
+    four bytes are four rows of an int8 product, whose sums are exact.
+    """
+    largest = jnp.abs(widen(x)).max(-1, keepdims=True, initial=0)
+    fixed = jnp.round(x / jnp.where(largest == 0, 1, largest) * 2.0**30).astype(jnp.int32)
+    shifts = np.arange(0, 32, 8, dtype=np.uint32)[:, None]
+    # With 128 added to each byte and taken off again, the digits are signed and need no carry.
+    biased = fixed.view(jnp.uint32)[..., None, :] + np.uint32(0x80808080)
+    digits = ((biased >> shifts & 255).astype(jnp.int32) - 128).astype(jnp.int8)
+    rows = digits.reshape(math.prod(digits.shape[:-1]), len(q))
+    sums = jnp.matmul(rows, q, preferred_element_type=jnp.int32)
+    parts = jnp.unstack(widen(sums).reshape(*digits.shape[:-1], q.shape[1]), axis=-2)
+    return largest * sum(part * 2.0 ** (8 * i - 30) for i, part in enumerate(parts))
+
+
 def _int8_forward(x: Array, q: Array, scale: Array, b: Array | None) -> tuple[Array, tuple]:
-    y = project(x, q) * scale
+    if math.prod(x.shape[:-1]) <= _FEW_ROWS and len(q) <= _MAX_INT8_TERMS:
+        y = lax.platform_dependent(x, q, cpu=_integer_product, default=project) * scale
+    else:
+        y = project(x, q) * scale
     return (y if b is None else y + b).astype(x.dtype), (q, scale)
 
 

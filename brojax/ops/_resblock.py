@@ -56,14 +56,17 @@ def resblock(
         check.divides("num_groups", num_groups, width, "channels")
     check.at_least("eps", eps, 0)
 
-    def stage(x: Array, norm: Pair, conv: Pair) -> Array:
-        return conv2d(silu(group_norm(x, *norm, num_groups=num_groups, eps=eps)), *conv, padding=1)
-
     def block(x: Array, first: tuple, second: tuple, skip: Pair | None, shift: Array) -> Array:
-        h = stage(x, *first)
+        def stage(h: Array, norm: Pair, conv: Pair) -> Array:
+            # Only what enters and leaves a convolution is rounded to 16 bits.
+            h = silu(group_norm(h, *norm, num_groups=num_groups, eps=eps))
+            h = widen(conv2d(h.astype(x.dtype), conv[0], padding=1))
+            return h if conv[1] is None else h + conv[1]
+
+        h = stage(widen(x), *first)
         if shift is not None:
-            h = (h + widen(shift)[..., None, None, :]).astype(h.dtype)
-        return stage(h, *second) + (x if skip is None else conv2d(x, *skip))
+            h += shift[..., None, None, :]
+        return (stage(h, *second) + (x if skip is None else conv2d(x, *skip))).astype(x.dtype)
 
     operands = x, (norm1, conv1), (norm2, conv2), skip, shift
     return on_auto_axes(jax.checkpoint(block), *operands, like=x)

@@ -56,9 +56,9 @@ def rope_apply(
     """
     check = _check_heads("rope_apply", x, pairing)
     check.floats("cos", cos, "...rows pairs")
-    check.floats("sin", sin, "...rows pairs")
     _check_width(check, "cos", 2 * cos.shape[-1])
     check.broadcasts("cos", cos, (*x.shape[:-2], cos.shape[-1]))
+    check.floats("sin", sin, "...rows pairs")
     return _rotate(x, cos, sin, pairing=pairing)
 
 
