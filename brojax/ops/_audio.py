@@ -13,7 +13,7 @@ from jaxtyping import Array, Complex, Float
 
 from brojax.ops._checks import Checks
 from brojax.ops._vjp import define_op, widen
-from brojax.ops._windows import pad_axis, unpad_axis
+from brojax.ops._windows import PadMode, pad_axis, unpad_axis
 
 
 def stft(
@@ -81,6 +81,12 @@ class _Framing(NamedTuple):
         """How often each bin is in the full spectrum: once at 0 and at Nyquist, else twice."""
         return np.where(2 * np.arange(self.n_fft // 2 + 1) % self.n_fft, 2, 1).astype(np.float32)
 
+    @property
+    def mirrors(self) -> list[tuple[tuple[int, int], PadMode]]:
+        """The left side goes first: with an odd `n_fft`, the right may reach back into it."""
+        low, high = self.sides
+        return [((low, 0), "reflect"), ((0, high), "reflect" if self.length > 1 else "edge")]
+
     def centred(self, window: Array) -> Array:
         spare = self.n_fft - len(window)
         return jnp.pad(widen(window), (spare // 2, spare - spare // 2))
@@ -124,13 +130,18 @@ def _check_framing(check: Checks, name: str, window: Array, framing: _Framing) -
 
 
 def _stft_forward(x: Array, window: Array, *, framing: _Framing) -> tuple[Array, Array]:
-    padded = pad_axis(widen(x), -1, framing.sides, "reflect")
+    padded = widen(x)
+    for sides, mode in framing.mirrors:
+        padded = pad_axis(padded, -1, sides, mode)
     return framing.analyse(padded, framing.gain * widen(window)), window
 
 
 def _stft_backward(window: Array, g: Array, *, framing: _Framing) -> tuple[Array, None]:
     spec = g.conj() * (framing.gain * framing.n_fft / framing.copies)
-    return unpad_axis(framing.synthesise(spec, window), -1, framing.sides, "reflect"), None
+    dx = framing.synthesise(spec, window)
+    for sides, mode in reversed(framing.mirrors):
+        dx = unpad_axis(dx, -1, sides, mode)
+    return dx, None
 
 
 def _istft_forward(spec: Array, window: Array, *, framing: _Framing) -> tuple[Array, Array]:

@@ -66,6 +66,11 @@ def test_stft_and_istft(n_fft, hop, spare, center, data):
     assert_correct(Case("istft", spec, window, length=length, **options))
 
 
+def test_stft_of_the_shortest_signal_that_an_odd_n_fft_allows():
+    assert_correct(Case("stft", "3", constant("5"), n_fft=5, hop_length=1))
+    assert_correct(Case("stft", "1", constant("1"), n_fft=1, hop_length=1))
+
+
 @given(st.sampled_from(["B T C", "T C", "C", "B 1 C", "T 1", ""]), small, small, seeds)
 def test_broadcast_masks(axes, rows, width, seed):
     sizes = {"T": rows, "C": width}
