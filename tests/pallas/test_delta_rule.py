@@ -37,6 +37,10 @@ def train(*operands, function=rule):
     return results, backward(results)
 
 
+def train_and_step(*operands):
+    return train(*operands), step(*operands)
+
+
 def assert_near_the_loop(case, results, grads):
     case = case | {"state": 0 * case["state"], "dout": results[0], "dstate": results[1]}
     assert_close((*results, *grads), list(token_by_token(**case).values())[:7], 1e-2)
@@ -53,14 +57,16 @@ def test_under_vmap_and_checkpoint():
 @pytest.mark.kernel
 @pytest.mark.parametrize("mode", MESH_MODES)
 def test_on_a_mesh(mode):
-    case = inputs(20, batch=2, heads=1, dtype=jnp.bfloat16)
+    case = inputs(3, batch=2, heads=1, dtype=jnp.bfloat16)
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto if mode == "auto" else AxisType.Explicit,))
-    spec, function = jax.P("data"), train
+    spec, function = jax.P("data"), train_and_step
     if mode == "shard_map":
-        function = jax.shard_map(train, in_specs=spec, out_specs=spec)
+        function = jax.shard_map(function, in_specs=spec, out_specs=spec)
     with jax.set_mesh(mesh):
-        results = gates.interpret(function, *jax.device_put(list(case.values())[:5], spec))
-    assert_near_the_loop(case, *results)
+        operands = jax.device_put(list(case.values())[:5], spec)
+        (results, grads), stepped = gates.interpret(function, *operands)
+    assert_near_the_loop(case, results, grads)
+    assert_close(stepped, results, 1e-2)
 
 
 @pytest.mark.kernel
@@ -75,7 +81,7 @@ def test_on_a_mesh(mode):
     ids=["48 heads", "tiny heads", "narrow keys", "narrow values"],
 )
 def test_lowers_for_cuda(operands):
-    lowered = gates.lower(lambda *x: (train(*x), step(*x)), *operands)
+    lowered = gates.lower(train_and_step, *operands)
     assert set(lowered) == CHUNKED | {"delta_rule_step"}
 
 

@@ -1,4 +1,4 @@
-"""What the chunked kernels share: a chunk's gates, and its copies in and out of shared memory."""
+"""What the kernels share: a chunk's gates, and its copies in and out of shared memory."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -61,6 +61,12 @@ def between(gates: Gates) -> jax.Array:
 
 def below_diagonal(tile: jax.Array) -> jax.Array:
     return jnp.where(iota(PAIRS, 0) > iota(PAIRS, 1), tile, 0.0)
+
+
+def load_state(ref: Ref) -> jax.Array:
+    """A loop's initial state, from global memory."""
+    # Inside `shard_map`, JAX 0.11 types a loaded value as varying, and no computed one.
+    return 1.0 * load(ref)
 
 
 def tokens_of(chunk: jax.Array) -> Any:

@@ -163,7 +163,7 @@ def _scan(
             return state
 
         pl.loop(0, min(SLOTS, count))(fetch)
-        state = lax.fori_loop(0, count, take_turn, _tiles.load(first_state.at[b, h, columns]))
+        state = lax.fori_loop(0, count, take_turn, chunks.load_state(first_state.at[b, h, columns]))
         for start in range(0, dk, COLUMNS):  # In parts, as shared memory is nearly full.
             destination = last_state.at[b, h, columns, start : start + COLUMNS]
             _tiles.store(state[:, start : start + COLUMNS], last_staging, destination)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._tiles import PER_COLUMN, PER_ROW, load, per_column, per_row, store, tiled
+from brojax.pallas.delta_rule.chunks import load_state
 
 COLUMNS = 32  # 128 bytes of each row of the state, and 128 blocks for 32 heads of 128.
 
@@ -47,14 +48,15 @@ def recur(
             store(scale * (query * state).sum(0), out_staging, out.at[b, t, h, columns])
             return state
 
-        state = lax.fori_loop(0, length, step, load(first_state.at[b, h, :, columns]))
+        state = lax.fori_loop(0, length, step, load_state(first_state.at[b, h, :, columns]))
         store(state, state_staging, last_state.at[b, h, :, columns])
 
-    return launch(
+    out, last_state = launch(
         body,
         (q, k, v, log_decay, beta, state),
-        tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, state)),
-        (plgpu.SMEM((COLUMNS,), v.dtype), tiled(*shape, dtype=jnp.float32)),
+        tuple(jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (v, state)),
+        (plgpu.SMEM((COLUMNS,), jnp.float32), tiled(*shape, dtype=jnp.float32)),
         name="delta_rule_step",
         grid={"batch": batch, "head": heads, "columns": dv // COLUMNS},
     )
+    return out.astype(v.dtype), last_state
