@@ -1,6 +1,7 @@
 """Each op's forward and written-out backward, against JAX's autodiff of the plain formula.
 
 A formula is written as a JAX user would write it, from `jax.nn`, `jax.lax` and `jax.image`.
+The `int8_linear` cases compare that op's forward, on one row, with `linear` in float32.
 """
 
 import functools
@@ -71,6 +72,9 @@ def plain_formulas():
         strides = (1,) * (x.ndim - 2)
         return lax.conv_general_dilated(x, w, strides, padding, None, None, axes, groups)
 
+    def binary_cross_entropy(z, t):
+        return (t * nn.softplus(-z) + (1 - t) * nn.softplus(z)).sum(-1)
+
     def rope(x):
         angles = jnp.arange(x.shape[1])[:, None, None] * 10000 ** (-jnp.arange(32) / 32)
         (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
@@ -114,9 +118,7 @@ def plain_formulas():
         "softmax_cross_entropy": lambda z, ids: (
             -jnp.take_along_axis(nn.log_softmax(z), ids[..., None], -1)[..., 0]
         ),
-        "sigmoid_cross_entropy": lambda z, t: (t * nn.softplus(-z) + (1 - t) * nn.softplus(z)).sum(
-            -1
-        ),
+        "sigmoid_cross_entropy": binary_cross_entropy,
         "mse_loss": lambda pred, target: jnp.square(pred - target).mean(),
         "rope": rope,
         "conv1d": lambda x, w: convolve(x, w, "SAME"),
@@ -170,6 +172,24 @@ def autodiff(name, batch):
     return forward_and_backward(plain_formulas()[name], name, batch)
 
 
+def one_row_through_layers(int8, shape, layers):
+    """As in decoding: each product waits for the last, and the weights outgrow the caches."""
+    from brojax import ops
+
+    rng = np.random.default_rng(0)
+    q, scale = rng.integers(-127, 128, shape, np.int8), np.full(shape[1], 0.01, np.float32)
+    rolled = (np.roll(q, layer) for layer in range(layers))
+    weights = [(q, scale) if int8 else (q * scale,) for q in rolled]
+
+    def run(x, weights):
+        for weight in weights:
+            y = (ops.int8_linear if int8 else ops.linear)(x, *weight)
+            x += 1e-3 * y[:, :1]
+        return y
+
+    return jitted(run, rng.standard_normal((1, shape[0]), np.float32), weights)
+
+
 CASES = [
     Case(
         f"ops/{name}",
@@ -178,4 +198,15 @@ CASES = [
         toy={"batch": 1},
     )
     for name in CALLS
+] + [
+    Case(
+        f"int8_linear/{shape[0]}x{shape[1]}",
+        [
+            Contender("int8", functools.partial(one_row_through_layers, True)),
+            Contender("float32", functools.partial(one_row_through_layers, False)),
+        ],
+        size={"shape": shape, "layers": layers},
+        toy={"shape": (16, 32), "layers": 2},
+    )
+    for shape, layers in [((576, 1536), 30), ((1536, 576), 30), ((576, 49152), 1)]
 ]

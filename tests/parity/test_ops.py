@@ -160,7 +160,7 @@ def test_against_torch(ours, peer, shapes, options):
     operands = [draw(rng, shape) for shape in shapes]
     tensors = [torch.tensor(x, requires_grad=True) for x in operands]
     expected = jax.tree.leaves(peer(torch, *tensors, **options))
-    cotangents = [draw(rng, ("complex",) * y.is_complex() + y.shape) for y in expected]
+    cotangents = [draw(rng, ("complex",) * y.is_complex() + tuple(y.shape)) for y in expected]
     pairs = [(y, torch.tensor(g)) for y, g in zip(expected, cotangents, strict=True)]
     ys, gs = zip(*((y, g) for y, g in pairs if y.requires_grad), strict=True)
     expected_grads = torch.autograd.grad(ys, tensors, gs)
