@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import jax
 import optax
 from flax import nnx
 
@@ -36,7 +37,8 @@ def paragraphs():
 
 
 def sample(model, processor):
-    ids = brojax.generate(model, model.prepare(**processor(PROMPT)), max_new_tokens=48)
+    draws = {"temperature": 0.7, "top_k": 40, "key": jax.random.key(0)}
+    ids = brojax.generate(model, model.prepare(**processor(PROMPT)), max_new_tokens=48, **draws)
     return PROMPT + processor.decode(ids[0])
 
 
@@ -54,14 +56,8 @@ def main():
             model = brojax.from_config(TOY_CONFIG, rngs=nnx.Rngs(0), dtype=dtype)
         else:
             model = brojax.load(MODEL, dtype=dtype)
-        data = load_dataset(
-            paragraphs()[:100] if args.toy else paragraphs(),
-            processor,
-            model,
-            seq_len=256,
-            batch_size=2,
-            eval_fraction=0.03,
-        )
+        rows = paragraphs()[:100] if args.toy else paragraphs()
+        data = load_dataset(rows, processor, model, seq_len=256, batch_size=2, eval_fraction=0.03)
         print(data.summary)
         print(f"\nBefore:\n{sample(model, processor)}\n", flush=True)
 

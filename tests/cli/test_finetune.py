@@ -7,6 +7,8 @@ import pytest
 import brojax
 from brojax.cli import main
 from brojax.training import load_lora, merge_lora
+from tests.models.qwen_vl.support import picture, write_vision_checkpoint
+from tests.models.sam.tiny import tiny_sam, write_masks
 from tests.support import assert_close
 from tests.tiny import write_chat_checkpoint
 from tests.training.toy import arrays, assert_same_bits
@@ -30,7 +32,8 @@ def _cache(tmp_path, monkeypatch):
 
 def finetune(model, data, out, options=""):
     """The error's text, or None."""
-    arguments = ["finetune", str(model), str(data), "--out", str(out), "--seq-len", "64"]
+    arguments = ["finetune", str(model), str(data), "--out", str(out)]
+    arguments += [] if data.is_dir() else ["--seq-len", "64"]
     with pytest.raises(SystemExit) as stop:
         main([*arguments, "--lr", "0.01", "--steps", "10", *options.split()])
     return stop.value.code or None
@@ -38,6 +41,11 @@ def finetune(model, data, out, options=""):
 
 def records(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def changed(before, after):
+    before, after = arrays(brojax.load(before)), arrays(brojax.load(after))
+    return {name for name in before if not np.array_equal(before[name], after[name])}
 
 
 def test_a_run_leaves_a_model_and_is_not_overwritten(inputs, tmp_path, capsys):
@@ -68,8 +76,31 @@ def test_lora_on_a_mesh_leaves_the_merged_model_and_its_adapter(inputs, tmp_path
     load_lora(model, out / "adapter")
     merge_lora(model)
     assert_close(merged, arrays(model))
-    changed = {name for name in base if not np.array_equal(base[name], merged[name])}
-    assert changed == {name for name in base if name.endswith("_proj.kernel")}
+    assert changed(inputs[0], out) == {name for name in base if name.endswith("_proj.kernel")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "parts"), [("--freeze-vision", {"model"}), ("--lora-rank 2", {"model", "visual"})]
+)
+def test_conversations_with_images_train_beside_text(tmp_path, options, parts):
+    folder, out = write_vision_checkpoint(tmp_path / "model"), tmp_path / "out"
+    picture(12, 8).save(tmp_path / "a.png")
+    rows = [{"prompt": "What?", "completion": "A", "image": "a.png"}, {"text": "Words"}]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    assert finetune(folder, tmp_path / "rows.json", out, options) is None
+    assert records(out)[-1]["loss"] < records(out)[0]["loss"]
+    assert {name.split(".")[0] for name in changed(folder, out)} - {"lm_head"} == parts
+
+
+@pytest.mark.slow
+def test_sam_trains_adapters_in_its_encoder(tmp_path):
+    brojax.save(tiny_sam(), tmp_path / "model")
+    paths = tmp_path / "model", write_masks(tmp_path / "data"), tmp_path / "out"
+    assert finetune(*paths, "--lora-rank 2 --eval-fraction 0") is None
+    names = changed(tmp_path / "model", tmp_path / "out")
+    assert "vision_encoder.layers.0.attn.qkv.kernel" in names
+    assert all(name.endswith(".kernel") for name in names)
 
 
 @pytest.mark.parametrize(

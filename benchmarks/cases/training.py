@@ -1,0 +1,67 @@
+"""What fine-tuning SmolLM2 costs before its first step, and in memory."""
+
+import functools
+import json
+import tempfile
+
+import numpy as np
+
+from benchmarks.cases.decoder import MODEL, load_ours, token_ids
+from benchmarks.harness import Case, Contender
+
+
+def first_batch(rows, times):
+    """All that precedes the first step and grows with the data: compiling is left out."""
+    import brojax
+    from brojax.data import load_dataset
+
+    model, processor = load_ours(1), brojax.load_processor(MODEL)
+    file, rng = tempfile.NamedTemporaryFile("w", suffix=".jsonl"), np.random.default_rng(0)  # noqa: SIM115
+    for _ in range(rows * times):
+        question, answer = (
+            processor.decode(rng.integers(100, 9000, rng.integers(5, 80))) for _ in "qa"
+        )
+        print(json.dumps({"prompt": question, "completion": answer}), file=file, flush=True)
+    options = {"seq_len": 512, "batch_size": 4, "eval_fraction": 0.05}
+    return lambda: [load_dataset(file.name, processor, model, **options)(0)["input_ids"]]
+
+
+def adam_step(layers, length, lora_rank):
+    """The step that `train` takes, which would itself compile anew in every round."""
+    import jax
+    from flax import nnx
+
+    import brojax
+    from brojax.training._step import Learner
+
+    model, ids = load_ours(layers), token_ids(1, length)
+    if lora_rank:
+        brojax.add_lora(model, rank=lora_rank, rngs=nnx.Rngs(0))
+    options = {"loss_fn": None, "trainable": nnx.Param, "mesh": None, "clip_norm": 1, "remat": True}
+    learner = Learner(model, brojax.optim.adam(1e-5), **options).__enter__()
+    batch = model.prepare(input_ids=ids, labels=ids)
+    return lambda: [jax.block_until_ready(learner.step([batch]))["loss"]]
+
+
+CASES = [
+    Case(
+        "training/time to the first batch",
+        [
+            Contender("2,000 rows", functools.partial(first_batch, times=1)),
+            Contender("20,000 rows", functools.partial(first_batch, times=10), compared=False),
+        ],
+        size={"rows": 2000},
+        toy={"rows": 10},
+        rounds=2,
+    ),
+    Case(
+        "training/step on 1x256 with remat",
+        [
+            Contender("LoRA, rank 8", functools.partial(adam_step, lora_rank=8)),
+            Contender("all weights", functools.partial(adam_step, lora_rank=None)),
+        ],
+        size={"layers": 30, "length": 256},
+        toy={"layers": 1, "length": 16},
+        rounds=2,
+    ),
+]

@@ -1,0 +1,160 @@
+import functools
+import json
+import os
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax
+import pytest
+from flax import nnx
+
+import brojax
+from tests.support import assert_close, compilations
+from tests.training.toy import Net, arrays, assert_same_bits, batch, warmed_adam
+
+
+def run(model, out, steps=6, data=batch, **options):
+    options = {"optimizer": warmed_adam(), "progress": False} | options
+    return brojax.train(model, data, steps=steps, out=out, **options)
+
+
+def untimed(records):
+    return [{k: v for k, v in r.items() if not k.endswith("_per_second")} for r in records]
+
+
+def written(out):
+    return untimed(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+
+
+@functools.cache
+def left_alone():
+    records = run(model := Net(), None)
+    return arrays(model), untimed(records)
+
+
+def assert_ends_as_if_left_alone(model, out, **options):
+    records = run(model, out, resume=True, **options)
+    weights, expected = left_alone()
+    assert_same_bits(arrays(model), weights)
+    assert untimed(records) == written(out) == expected
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["6"]
+
+
+@pytest.fixture(scope="module")
+def halfway(tmp_path_factory):
+    run(Net(), out := tmp_path_factory.mktemp("run"), steps=3)
+    return out
+
+
+@pytest.fixture
+def out(halfway, tmp_path):
+    return shutil.copytree(halfway, tmp_path / "moved")
+
+
+def test_a_resumed_run_carries_on_exactly_and_compiles_once(out):
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "loss": 9}\n{"step": 5, "lo')
+    left_alone()
+    counts, stream = [], (batch(index) for index in range(6))
+    with compilations() as seen:
+        assert_ends_as_if_left_alone(
+            Net(), out, data=stream, callback=lambda _: counts.append(len(seen))
+        )
+    assert counts == [counts[0]] * 3
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_before_the_exit(tmp_path, number, error):
+    def interrupt(record):
+        if record["step"] == 2:
+            os.kill(os.getpid(), number)
+
+    handler = signal.getsignal(number)
+    with pytest.raises(error):
+        run(model := Net(), tmp_path, callback=interrupt)
+    assert signal.getsignal(number) is handler
+    assert (tmp_path / "checkpoints/2").is_dir()
+    assert_ends_as_if_left_alone(model, tmp_path)  # The model in hand will do as well.
+
+
+def test_a_run_resumes_on_another_mesh(out):
+    run(model := Net(), out, resume=True, mesh=jax.make_mesh((2,), ("fsdp",)))
+    assert model.first.kernel[...].addressable_shards[0].data.shape == (4, 4)
+    assert_close([r["loss"] for r in written(out)], [r["loss"] for r in left_alone()[1]], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"resume": False}, "holds a run, saved at step 3"),
+        ({"seed": 1}, "another model: first.kernel had other values"),
+        ({"width": 4}, r"another model: first.bias was \[8\] and is \[4\]"),
+        ({"data": lambda index: batch(index + 1)}, "other data"),
+        ({"accumulate": 2}, "accumulate at 1"),
+        ({"optimizer": brojax.optim.sgd(0.1)}, "another optimiser"),
+        ({"trainable": nnx.PathContains("last")}, "another choice of weights"),
+        ({"steps": 2}, "has taken 3"),
+    ],
+)
+def test_another_run_is_refused_and_changes_nothing(out, changes, message):
+    def contents():
+        return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+    before, options = contents(), {"resume": True} | changes
+    model = Net(options.pop("seed", 0), options.pop("width", 8))
+    with pytest.raises((ValueError, FileExistsError), match=message):
+        run(model, out, **options)
+    assert contents() == before
+
+
+def test_a_later_format_is_refused(out):
+    description = json.loads((out / "run.json").read_text())
+    assert description["format_version"] == 1
+    (out / "run.json").write_text(json.dumps(description | {"format_version": 2}))
+    with pytest.raises(ValueError, match="format version 2"):
+        run(Net(), out, resume=True)
+
+
+def test_a_damaged_checkpoint_is_named(out):
+    for path in (out / "checkpoints").rglob("d/*"):
+        path.write_bytes(b"")
+    with pytest.raises(OSError, match="checkpoints/3 is damaged"):
+        run(Net(), out, resume=True)
+
+
+def test_a_folder_in_use_is_refused(tmp_path):
+    with pytest.raises(FileExistsError, match="another process is training"):
+        run(Net(), tmp_path, callback=lambda _: run(Net(), tmp_path))
+
+
+def run_out_of_space(out):
+    def fill_the_disk(record):
+        if record["step"] == 6:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    run(Net(), out, resume=True, callback=fill_the_disk)
+
+
+@pytest.mark.slow
+def test_a_full_disk_loses_no_checkpoint(out):
+    code = f"import tests.training.test_resume as t; t.run_out_of_space({str(out)!r})"
+    failed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert re.search("OSError: .*checkpoint of step 6 .* that of step 3 is whole", failed.stderr)
+    assert [path.name for path in (out / "checkpoints").glob("*[0-9]")] == ["3"]
+    assert run(Net(), out, resume=True)[-1]["loss"] == pytest.approx(left_alone()[1][-1]["loss"])
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_ends_with_the_bits_of_one_left_alone(tmp_path):
+    command = [sys.executable, "-m", "tests.training.killing", tmp_path, "4"]
+    inside_a_save = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    assert inside_a_save >= 1
+    killed, alone = tmp_path / "killed", tmp_path / "alone"
+    assert (killed / "final.safetensors").read_bytes() == (alone / "final.safetensors").read_bytes()
+    assert written(killed) == written(alone)
