@@ -40,6 +40,9 @@ def finetune(
     freeze_vision: Annotated[
         bool, Option("--freeze-vision", help="Leave the image encoder as it is.")
     ] = False,
+    max_pixels: Annotated[
+        int | None, Option(min=1, help="Shrink each image of a conversation to this area.")
+    ] = None,
     remat: Annotated[
         bool | None, Option(help="Recompute blocks to save memory. By default, unless on a CPU.")
     ] = None,
@@ -73,13 +76,13 @@ def finetune(
     is_sam = hasattr(outline, "mask_decoder")
     if freeze_vision and not (is_sam or hasattr(outline, "visual")):
         raise ValueError(f"--freeze-vision needs an image encoder, and {model} has none")
-    if is_sam and (seq_len or not chat):
-        raise ValueError("--seq-len and --no-chat are for language models, and this is SAM")
+    if is_sam and (seq_len or max_pixels or not chat):
+        raise ValueError("--seq-len, --max-pixels and --no-chat do not apply to SAM")
     batching = {"batch_size": batch_size, "seed": seed, "eval_fraction": eval_fraction}
     job: dict[str, Any] = {}
     if not is_sam:
         seq_len = seq_len or min(512 if on_cpu else 2048, outline.config.rotary.context_length)
-        processor = brojax.load_processor(model)
+        processor = brojax.load_processor(model, max_pixels=max_pixels)
         dataset = load_dataset(data, processor, outline, seq_len=seq_len, chat=chat, **batching)
         note(dataset.summary)
         job = {"data": dataset, "eval_data": dataset.held_out}

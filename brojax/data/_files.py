@@ -99,8 +99,9 @@ def _json_rows(text: str, file: Path) -> Iterator[tuple[int, Any]]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content: dict[str, Any] = {}
     for key, value in pairs:
-        if content.setdefault(key, value) != value:
+        if key in content and content[key] != value:
             raise ValueError(f"the key {key!r} has two values")
+        content[key] = value
     return content
 
 

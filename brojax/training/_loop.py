@@ -137,7 +137,7 @@ def train(
         stream = batches.starting_at(done * accumulate)
         for record in _steps(learner, stream, range(done + 1, steps + 1), accumulate):
             publish(record)
-            _stop_if_diverged(records, steps)
+            _stop_if_diverged(records)
             step, stopping = record["step"], bool(signals)
             # Weights that give no finite loss should not replace a checkpoint that does.
             regular = _is_due(step, save_every) and record.get("skipped") != _NOT_FINITE
@@ -174,8 +174,8 @@ def _steps(
         yield record
 
 
-def _stop_if_diverged(records: list[Record], steps: int) -> None:
-    limit = min(_MOST_NON_FINITE_STEPS, steps)
+def _stop_if_diverged(records: list[Record]) -> None:
+    limit = _MOST_NON_FINITE_STEPS
     if sum(record.get("skipped") == _NOT_FINITE for record in records[-limit:]) == limit:
         raise FloatingPointError(
             f"train: the loss or its gradient was not finite in {limit} steps in a row, up to step "

@@ -85,10 +85,10 @@ def test_lora_on_a_mesh_leaves_the_merged_model_and_its_adapter(inputs, tmp_path
 )
 def test_conversations_with_images_train_beside_text(tmp_path, options, parts):
     folder, out = write_vision_checkpoint(tmp_path / "model"), tmp_path / "out"
-    picture(12, 8).save(tmp_path / "a.png")
+    picture(240, 160).save(tmp_path / "a.png")
     rows = [{"prompt": "What?", "completion": "A", "image": "a.png"}, {"text": "Words"}]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
-    assert finetune(folder, tmp_path / "rows.json", out, options) is None
+    assert finetune(folder, tmp_path / "rows.json", out, f"{options} --max-pixels 96") is None
     assert records(out)[-1]["loss"] < records(out)[0]["loss"]
     assert {name.split(".")[0] for name in changed(folder, out)} - {"lm_head"} == parts
 

@@ -146,6 +146,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
         ("a.jsonl", "\n \n" + "\n\n\ufeff".join(LINES) + "\n\n"),
         ("a.jsonl", "\n".join(LINES).replace("prompt", "Prompt").replace("text", "TEXT")),
         ("a.json", "\n".join(LINES)),
+        ("a.jsonl", "\n".join(LINES).replace("{", '{"score": NaN, ')),
         ("a.json", "\ufeff" + json.dumps(ROWS, indent=2).replace("\n", "\r\n")),
     ],
 )
