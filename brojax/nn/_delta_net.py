@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -75,7 +76,9 @@ class GatedDeltaNet(nnx.Module):
         self.fused_projections = fused_projections
 
         options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        linear = functools.partial(Linear, use_bias=False, kernel_init=kernel_init, **options)
+        linear: Callable[[int, int], Linear] = functools.partial(
+            Linear, use_bias=False, kernel_init=kernel_init, **options
+        )
         values = num_heads * self.value_head_dim
         channels = 2 * self.num_key_heads * self.head_dim + values
         if fused_projections:

@@ -50,16 +50,14 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(pairs: int, experts: int, *, on_cpu: bool) -> Tiling:
-    """A tile is a power of two near some share of an expert's mean run.
+    """A tile holds a little more than an expert's mean run, since each copies its weights.
 
-    On a CPU padding costs as much as real rows. On an accelerator reading the weights costs more,
-    and only many tiles at once fill the device.
+    A CPU takes one tile while it is in the cache. Only many at once fill an accelerator.
     """
-    share, fewest, most, group = (0.5, 8, 256, 1) if on_cpu else (1.25, 16, 512, 32)
+    unit, most, group = (8, 256, 1) if on_cpu else (32, 512, 32)
     if 2 * pairs <= experts:  # Decoding: few pairs share an expert, so each fetches its own.
         return Tiling(1, group)
-    rows = 1 << math.ceil(share * pairs / experts - 1).bit_length()
-    return Tiling(min(max(rows, fewest), most), group)
+    return Tiling(min(unit * math.ceil(1.25 * pairs / experts / unit), most), group)
 
 
 def _on_cpu() -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -61,7 +62,9 @@ class Qwen3NextBlock(DecoderBlock):
         rngs: nnx.Rngs,
     ) -> None:
         options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        norm = functools.partial(nn.RMSNorm, epsilon=epsilon, zero_centered=True, **options)
+        norm: Callable[[int], nn.RMSNorm] = functools.partial(
+            nn.RMSNorm, epsilon=epsilon, zero_centered=True, **options
+        )
         options["kernel_init"] = kernel_init
         self.full_attention = full_attention
         self.input_layernorm = norm(features)
