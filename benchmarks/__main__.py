@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.harness import all_cases
-from benchmarks.measure import measure
+from benchmarks.measure import Worker, measure
 
 
 def main():
@@ -33,14 +33,17 @@ def main():
     if not cases:
         parser.error(f"no {options.platform} case matches {options.filters}")
     peer_python = Path(shutil.which(options.peer_python) or options.peer_python).absolute()
+    toy_workers = {p: Worker(p) for p in (sys.executable, peer_python)} if options.toy else None
     rows, failures = [], 0
     for module, case in cases:
         print(case.name, file=sys.stderr)
         try:
-            rows += measure(module, case, toy=options.toy, peer_python=peer_python)
+            rows += measure(module, case, peer_python=peer_python, toy_workers=toy_workers)
         except (RuntimeError, ValueError, OSError) as error:
             failures += 1
             print(f"FAILED {case.name}: {error}", file=sys.stderr)
+    for worker in (toy_workers or {}).values():
+        worker.close()
 
     report.print_table(rows)
     options.out.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Runs one contender, and answers each line of standard input with a line of JSON."""
+"""Runs contenders, and answers each line of JSON on standard input with another."""
 
 import ctypes
 import importlib
@@ -36,51 +36,53 @@ def sample(array):
 
 
 def seconds(run):
-    start = time.perf_counter()
+    began = time.perf_counter()
     run()
-    return time.perf_counter() - start
+    return time.perf_counter() - began
 
 
-def main(module, case_name, contender_name, size, results_file):
-    # Libraries print, so the answers get the real standard output to themselves.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-
-    def answer(**fields):
-        print(json.dumps(fields), file=answers, flush=True)
-
-    case = next(c for c in importlib.import_module(module).CASES if c.name == case_name)
-    contender = next(c for c in case.contenders if c.name == contender_name)
-    start = time.perf_counter()
+def start(module, case, contender, size, results_file):
+    """Set a contender up and run it once. Return its `run`, and the figures so far."""
+    case = next(c for c in importlib.import_module(module).CASES if c.name == case)
+    contender = next(c for c in case.contenders if c.name == contender)
+    began = time.perf_counter()
+    unavailable = (ImportError, NotImplementedError) if contender.peer else NotImplementedError
     try:
-        run = contender.setup(**json.loads(size))
-    except ImportError as error:
-        if not contender.peer:
-            raise
-        return answer(missing=str(error))
-    except NotImplementedError as error:
-        return answer(missing=str(error))
+        run = contender.setup(**size)
+    except unavailable as error:
+        return None, {"missing": str(error)}
 
     setup_peak = resident_bytes("VmHWM")
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = resident_bytes("VmRSS")
     results = run()
-    warm_up, peak = time.perf_counter() - start, resident_bytes("VmHWM")
+    warm_up, peak = time.perf_counter() - began, resident_bytes("VmHWM")
     np.savez(results_file, *map(sample, results))
-    del results
     if on_device := device_peak_bytes():
-        answer(warm_up=warm_up, peak=on_device, working=None)
-    else:
-        answer(warm_up=warm_up, peak=max(peak, setup_peak), working=peak - before)
+        return run, {"warm_up": warm_up, "peak": on_device, "working": None}
+    return run, {"warm_up": warm_up, "peak": max(peak, setup_peak), "working": peak - before}
 
-    for _ in sys.stdin:
-        times = [seconds(run)]
-        while sum(times) < 0.1:  # Short runs need company to be measured.
-            times.append(seconds(run))
-        answer(seconds=float(np.median(times)))
-    return None
+
+def median_seconds(run):
+    times = [seconds(run)]
+    while sum(times) < 0.1:  # Short runs need company to be measured.
+        times.append(seconds(run))
+    return float(np.median(times))
+
+
+def main():
+    # Libraries print, so the answers get the real standard output to themselves.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    runs = {}
+    for request in map(json.loads, sys.stdin):
+        if "module" in request:
+            runs[request["contender"]], answer = start(**request)
+        else:
+            answer = median_seconds(runs[request["contender"]])
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
