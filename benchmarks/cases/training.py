@@ -47,10 +47,10 @@ CASES = [
     Case(
         "training/time to the first batch",
         [
-            Contender("2,000 rows", functools.partial(first_batch, times=1)),
-            Contender("20,000 rows", functools.partial(first_batch, times=10), compared=False),
+            Contender("1,000 rows", functools.partial(first_batch, times=1)),
+            Contender("10,000 rows", functools.partial(first_batch, times=10), compared=False),
         ],
-        size={"rows": 2000},
+        size={"rows": 1000},
         toy={"rows": 10},
         rounds=2,
     ),
