@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from brojax import ops
 from brojax.nn._layout import OnDisk, stored_as
 from brojax.nn._parameters import filled, value_of
+from brojax.ops._mesh import on_auto_axes
 
 
 class Linear(nnx.Module):
@@ -67,4 +68,6 @@ class Embed(nnx.Module):
 
     def attend(self, query: Float[Array, "*batch C"]) -> Float[Array, "*batch V"]:
         """The dot product of `query` with every vector: the logits of a tied output head."""
-        return ops.linear(jnp.asarray(query, self.dtype), self.embedding[...].T)
+        query = jnp.asarray(query, self.dtype)
+        # Given the transposed table, XLA would copy it on every decoding step.
+        return on_auto_axes(jnp.inner, query, self.embedding[...].astype(query.dtype), like=query)

@@ -43,4 +43,10 @@ class GatedMLP(nnx.Module):
         self.down_proj = linear(hidden_features, features)
 
     def __call__(self, x: Float[Array, "*batch C"]) -> Float[Array, "*batch C"]:
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        # The backward redoes the elementwise steps, and no matrix product. It thus keeps two
+        # hidden-sized arrays instead of five.
+        @jax.checkpoint
+        def combine(down_proj: Linear, gate: Array, up: Array) -> Array:
+            return down_proj(self.activation(gate) * up)
+
+        return combine(self.down_proj, self.gate_proj(x), self.up_proj(x))

@@ -1,5 +1,6 @@
 """Matrix products, table look-ups and other ops on rows of features."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -28,7 +29,13 @@ def project(x: Array, w: Array, b: Array | None = None) -> Array:
 
 
 def _linear_forward(x: Array, w: Array, b: Array | None) -> tuple[Array, tuple[Array, Array]]:
-    return project(x, w, b).astype(x.dtype), (x, w)
+    # On a CPU, XLA multiplies one row by two halves of a matrix faster than by the whole.
+    if 0 < x.size == len(w) and x.size % 2 == 0 and jax.default_backend() == "cpu":
+        y = project(x.reshape(2, 1, -1), w.reshape(2, x.size // 2, w.shape[1])).sum(0)
+        y = (y if b is None else y + b).reshape(*x.shape[:-1], w.shape[1])
+    else:
+        y = project(x, w, b)
+    return y.astype(x.dtype), (x, w)
 
 
 def linear_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array, Array]:

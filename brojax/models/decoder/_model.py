@@ -180,9 +180,7 @@ class LanguageModel(Pretrained):
         return x, statistics
 
     def _logits(self, x: Float[Array, "B T C"]) -> Float[Array, "B T V"]:
-        if self.lm_head is not None:
-            return self.lm_head(x)
-        return jnp.inner(x, self.model.embed_tokens.embedding[...].astype(x.dtype))
+        return self.model.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x)
 
     def _loss_terms(self, input_ids: Array, *, labels: Array, **batch: Any) -> tuple[Array, Array]:
         """The sum of the losses and the number of targets, which is what the trainer takes."""
