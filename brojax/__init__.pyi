@@ -7,8 +7,12 @@ from .checkpoint import load as load
 from .checkpoint import load_weights as load_weights
 from .checkpoint import save as save
 from .checkpoint import save_weights as save_weights
+from .data import load_dataset as load_dataset
 from .data import load_processor as load_processor
 from .generation import generate as generate
 from .segmentation import SamPredictor as SamPredictor
 from .training import add_lora as add_lora
+from .training import load_lora as load_lora
+from .training import merge_lora as merge_lora
+from .training import save_lora as save_lora
 from .training import train as train

@@ -7,6 +7,9 @@ from hypothesis import settings
 
 from brojax import _compat
 
+# An interpreted warpgroup blocks one of XLA's threads while it waits on a barrier, and XLA starts
+# only one for each core. With too few, a kernel of several warpgroups deadlocks.
+os.environ.setdefault("PJRT_NPROC", "8")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 # The tests are small, so compiling them costs far more than running them.

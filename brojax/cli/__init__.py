@@ -1,14 +1,14 @@
 """The `brojax` command. Each command imports JAX only when it runs, so that help is quick."""
 
-import contextlib
-import pkgutil
 import sys
 
 import typer
 
 from brojax.cli._doctor import doctor
+from brojax.cli._finetune import finetune
 from brojax.cli._generate import generate
 from brojax.cli._inspect import inspect
+from brojax.cli._segment import segment
 
 _app = typer.Typer(
     help="Run and fine-tune pretrained models in JAX.",
@@ -17,11 +17,8 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (generate, inspect, doctor):
+for _command in (finetune, generate, segment, inspect, doctor):
     _app.command()(_command)
-for _name in ("finetune", "segment"):
-    with contextlib.suppress(ImportError):
-        _app.command()(pkgutil.resolve_name(f"brojax.cli._{_name}:{_name}"))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,5 +1,7 @@
 """The pretrained model families, and the blocks that they are built from."""
 
-import lazy_loader
+from brojax.models.qwen3_next import Qwen3NextBlock
+from brojax.models.qwen_vl import QwenVLVisionBlock
+from brojax.models.sam import SamBlock
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = ["Qwen3NextBlock", "QwenVLVisionBlock", "SamBlock"]

@@ -1,23 +1,17 @@
 """Finds the class for a config's `model_type`."""
 
-import pkgutil
-
 from brojax.models._pretrained import Pretrained
 from brojax.models._settings import Settings
+from brojax.models.decoder import LanguageModel
+from brojax.models.qwen3_next import HybridLanguageModel
+from brojax.models.qwen_vl import QwenVL
+from brojax.models.sam import Sam
 
-_CLASSES = {
-    "llama": "decoder:LanguageModel",
-    "qwen2": "decoder:LanguageModel",
-    "qwen3": "decoder:LanguageModel",
-    "qwen3_next": "qwen3_next:HybridLanguageModel",
-    "qwen3_5_text": "qwen3_next:HybridLanguageModel",
-    "qwen3_5_moe_text": "qwen3_next:HybridLanguageModel",
-    "qwen2_vl": "qwen_vl:QwenVL",
-    "qwen2_5_vl": "qwen_vl:QwenVL",
-    "qwen3_vl": "qwen_vl:QwenVL",
-    "qwen3_5": "qwen_vl:QwenVL",
-    "qwen3_5_moe": "qwen_vl:QwenVL",
-    "sam": "sam:Sam",
+_CLASSES: dict[str, type[Pretrained]] = {
+    **dict.fromkeys(("llama", "qwen2", "qwen3"), LanguageModel),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), HybridLanguageModel),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), QwenVL),
+    "sam": Sam,
 }
 
 
@@ -27,4 +21,4 @@ def model_class(settings: Settings) -> type[Pretrained]:
         settings.refuse("model_type", f"one of {', '.join(_CLASSES)}")
     if settings.values.get("quantization_config") or settings.values.get("quantization"):
         raise ValueError("the checkpoint is quantised, and brojax needs one with float weights")
-    return pkgutil.resolve_name(f"brojax.models.{_CLASSES[model_type]}")
+    return _CLASSES[model_type]
