@@ -14,7 +14,7 @@ from brojax.models.sam._prompts import ABSENT, BOTTOM_RIGHT, FOREGROUND, TOP_LEF
 Batch = dict[str, np.ndarray]
 
 _MOST_POINTS = 3
-_BOX_NOISE = 0.1  # The spread of a box's edges, as a share of its side.
+_BOX_NOISE = 0.05  # The spread of a box's edges, as a share of its side.
 _ORDER, _PROMPTS = range(2)  # Independent streams from one seed.
 
 

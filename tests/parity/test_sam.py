@@ -10,10 +10,10 @@ from PIL import Image
 from torch.nn import functional as F
 
 import brojax
-from brojax.data._sam_processor import SamProcessor
-from tests.models.sam.tiny import SAM, photo, pixels
+from brojax.cli import main
+from tests.models.sam.tiny import SAM, photo, pixels, write_masks
 from tests.parity.support import as_torch, assert_same_gradients, randomised
-from tests.support import assert_close
+from tests.support import assert_close, relative_error
 
 pytestmark = pytest.mark.parity
 
@@ -97,7 +97,7 @@ def test_images_prompts_and_masks_are_fitted_as_in_transformers(shape, tmp_path)
     )
     theirs.save_pretrained(tmp_path)
     build().config.save_pretrained(tmp_path)
-    ours, image = SamProcessor._of_folder(tmp_path), Image.fromarray(photo(*shape))
+    ours, image = brojax.load_processor(tmp_path), Image.fromarray(photo(*shape))
     prompts = {"input_points": [[[[3.0, 9.5]]]], "input_boxes": [[[1.0, 2.0, 16.0, 30.0]]]}
     expected, actual = theirs(image, **prompts, return_tensors="pt"), ours(image, **prompts)
     for name in ("pixel_values", "original_sizes", *prompts):
@@ -107,6 +107,21 @@ def test_images_prompts_and_masks_are_fitted_as_in_transformers(shape, tmp_path)
     sizes = expected["original_sizes"], expected["reshaped_input_sizes"]
     (masks,) = theirs.post_process_masks(torch.from_numpy(logits), *sizes, binarize=False)
     assert_close(ours.post_process_masks(logits, [shape], binarize=False), [masks.numpy()])
+
+
+def test_transformers_reads_a_fine_tuned_folder(tmp_path):
+    build().save_pretrained(tmp_path / "base")
+    data, out = write_masks(tmp_path / "data"), tmp_path / "tuned"
+    flags = ["--out", str(out), "--steps", "3", "--lr", "0.01", "--freeze-vision", "--no-remat"]
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["finetune", str(tmp_path / "base"), str(data), *flags, "--eval-fraction", "0"])
+    reference, report = transformers.SamModel.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    sam, arrays = brojax.load(out), {"pixel_values": pixels(2), **BOXES}
+    expected = outputs(reference, arrays)
+    assert_close(run(sam, **sam.prepare(**arrays), multimask_output=True), expected)
+    base = transformers.SamModel.from_pretrained(tmp_path / "base")
+    assert relative_error(outputs(base, arrays)[0], expected[0]) > 0.01
 
 
 def test_sam_vit_base_on_a_photograph():

@@ -17,6 +17,7 @@ from brojax.models.sam._inputs import check_shapes, prepare_batch
 from brojax.models.sam._loss import object_losses
 from brojax.models.sam._prompts import ABSENT, FourierFeatures, PromptEncoder, as_labelled_points
 from brojax.ops._checks import Checks
+from brojax.ops._mesh import on_auto_axes
 
 
 class SamOutput(NamedTuple):
@@ -64,7 +65,9 @@ class Sam(Pretrained):
     ) -> Float[Array, "B C rows columns"]:
         """The costly part, which does not depend on the prompts."""
         check_shapes(Checks("Sam"), self.config.vision_config, {"pixel_values": pixel_values})
-        return jnp.moveaxis(self.vision_encoder(jnp.moveaxis(pixel_values, 1, -1)), -1, 1)
+        pixels = jnp.moveaxis(pixel_values, 1, -1)
+        cells = on_auto_axes(ImageEncoder.__call__, self.vision_encoder, pixels, like=pixels)
+        return jnp.moveaxis(cells, -1, 1)
 
     def __call__(self, *, multimask_output: bool = True, **batch: Any) -> SamOutput:
         """Three masks for each object, in no order, or one if not `multimask_output`."""
@@ -83,17 +86,21 @@ class Sam(Pretrained):
         return jnp.where(real, losses, 0).sum(), real.sum()
 
     def _all_masks(self, batch: dict[str, Any]) -> SamOutput:
-        width, height = check_shapes(Checks("Sam"), self.config.vision_config, batch)
+        check_shapes(Checks("Sam"), self.config.vision_config, batch)
         if (embeddings := batch.get("image_embeddings")) is None:
             embeddings = self.get_image_embeddings(batch["pixel_values"])
+        return on_auto_axes(Sam._decode, self, embeddings, batch, like=embeddings)
+
+    def _decode(self, embeddings: Array, batch: dict[str, Any]) -> SamOutput:
         image = jnp.moveaxis(embeddings, 1, -1)[:, None]
         image = (image + self.prompt_encoder.cells(batch.get("input_masks"))).astype(self.dtype)
 
         sparse = map(batch.get, ("input_points", "input_labels", "input_boxes"))
         points, labels = as_labelled_points(len(image), *sparse)
-        fourier = self.shared_image_embedding
-        prompts = self.prompt_encoder.tokens(fourier(points, width, height), labels)
-        positions = fourier.of_grid(*image.shape[2:4])
+        fourier, patch = self.shared_image_embedding, self.config.vision_config.patch_size
+        rows, columns = embeddings.shape[2:]
+        prompts = self.prompt_encoder.tokens(fourier(points, columns * patch, rows * patch), labels)
+        positions = fourier.of_grid(rows, columns)
         return SamOutput(*self.mask_decoder(image, positions, prompts, labels != ABSENT))
 
     @classmethod

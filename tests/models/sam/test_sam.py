@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +55,15 @@ def test_padded_points_and_corners_as_points_change_nothing():
     assert mixed.shape == (2, 3, 12, 16)
     assert_close(mixed[:1], masks(input_points=[[[[9, 7]]]]))
     assert_close(mixed[1:], masks(input_boxes=[[[1, 2, 30, 20]]]))
+
+
+@pytest.mark.slow
+def test_weights_split_over_explicit_axes_give_the_same_results(tmp_path):
+    brojax.save(tiny_sam(), tmp_path)
+    sam = brojax.load(tmp_path, mesh=jax.make_mesh((2,), ("fsdp",)))
+    targets = [np.ones((3, 20, 20)), np.ones((1, 20, 20))]
+    batch = sam.prepare(pixel_values=pixels(2), input_boxes=BOXES, labels=targets)
+    assert_close(run(sam, batch), run(tiny_sam(), batch))
 
 
 def test_the_loss_on_four_pixels():
@@ -117,6 +127,15 @@ def test_a_setting_that_would_be_ignored_is_refused(section, key, value):
     config[section][key] = value
     with pytest.raises(ValueError, match=rf"{section}\.{key}"):
         brojax.from_config(config, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("sam-vit-base", 93_735_728), ("sam-vit-huge", 641_090_864)]
+)
+def test_published_configs_build_abstractly(name, count):
+    config = Path(__file__).parents[2] / "published" / name
+    sam = nnx.eval_shape(lambda: brojax.from_config(config, rngs=nnx.Rngs(0)))
+    assert sum(x.size for x in jax.tree.leaves(sam)) == count
 
 
 def test_a_model_of_ones_own_learns_to_read_the_cell_to_its_left():

@@ -1,0 +1,77 @@
+"""SAM ViT-B, with its published weights in float32, beside transformers."""
+
+import numpy as np
+
+from benchmarks.harness import Case, Contender, jitted
+
+MODEL = "facebook/sam-vit-base"
+GLOBAL_BLOCK, WIDTH = 2, 768
+
+
+def noise(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def our_encoder(layers):
+    import brojax
+
+    sam = brojax.load(MODEL, dtype="float32")
+    del sam.vision_encoder.layers[layers:]
+    return jitted(type(sam).get_image_embeddings, sam, noise(1, 3, 1024, 1024))
+
+
+def their_encoder(layers):
+    import torch
+    from transformers import SamModel
+
+    sam, pixels = SamModel.from_pretrained(MODEL), torch.from_numpy(noise(1, 3, 1024, 1024))
+    del sam.vision_encoder.layers[layers:]
+    return lambda: [sam.get_image_embeddings(pixels)]
+
+
+def our_block(side):
+    import jax
+
+    import brojax
+
+    def gradients(block, x):
+        of_block, of_x = jax.grad(lambda block, x: (block(x) ** 2).sum(), (0, 1))(block, x)
+        return of_x, of_block.attn.rel_pos_h, of_block.attn.rel_pos_w, of_block
+
+    block = brojax.load(MODEL, dtype="float32").vision_encoder.layers[GLOBAL_BLOCK]
+    run = jitted(gradients, block, noise(1, side, side, WIDTH))
+    return lambda: run()[:3]
+
+
+def their_block(side):
+    import torch
+    from transformers import SamModel
+
+    block = SamModel.from_pretrained(MODEL).vision_encoder.layers[GLOBAL_BLOCK]
+    x = torch.from_numpy(noise(1, side, side, WIDTH)).requires_grad_()
+
+    def run():
+        block.zero_grad()
+        x.grad = None
+        (block(x) ** 2).sum().backward()
+        return [x.grad, block.attn.rel_pos_h.grad, block.attn.rel_pos_w.grad]
+
+    return run
+
+
+CASES = [
+    Case(
+        "sam/image encoder",
+        [Contender("brojax", our_encoder), Contender("transformers", their_encoder, peer=True)],
+        size={"layers": 12},
+        toy={"layers": 1},
+        rounds=1,
+    ),
+    Case(
+        "sam/global block, forward and backward",
+        [Contender("brojax", our_block), Contender("transformers", their_block, peer=True)],
+        size={"side": 64},
+        toy={"side": 8},
+        rounds=1,
+    ),
+]

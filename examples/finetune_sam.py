@@ -1,0 +1,111 @@
+"""Fine-tune SAM's mask decoder to outline cell nuclei, and score it on nuclei that it never saw.
+
+Three quarters of a microscope image train, and one is held out. data/nuclei has the credits.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+from PIL import Image
+
+import brojax
+from brojax.training._sam import sam_job
+
+DATA = Path(__file__).parent / "data" / "nuclei"
+SIDE = 256  # Of a quarter of the image.
+
+
+def split_the_image(folder):
+    """Write three quarters as a training folder. Return the fourth, and its nuclei's masks."""
+    image, labels = (np.array(Image.open(DATA / name)) for name in ("image.png", "labels.png"))
+    held_out = np.s_[SIDE:, :SIDE]
+    elsewhere = labels.copy()
+    elsewhere[held_out] = 0
+    # A nucleus that lies across the cut belongs to neither side.
+    labels[np.isin(labels, np.intersect1d(labels[held_out], elsewhere))] = 0
+    for kind, array in (("images", image), ("masks", labels)):
+        (folder / kind).mkdir(parents=True, exist_ok=True)
+        for i, quarter in enumerate(
+            [array[:SIDE, :SIDE], array[:SIDE, SIDE:], array[SIDE:, SIDE:]]
+        ):
+            for turns in range(3):  # On too few images the decoder learns them by heart.
+                Image.fromarray(np.rot90(quarter, turns)).save(folder / kind / f"{i}-{turns}.png")
+    return image[held_out], labels[held_out] == np.unique(labels[held_out])[1:, None, None]
+
+
+def fixed_prompts(nuclei):
+    """The centre and the bounding box of each, as (x, y). No seed changes them."""
+    pixels = [np.argwhere(nucleus)[:, ::-1] for nucleus in nuclei]
+    return {
+        "one click": {"point_coords": [[xy.mean(0)] for xy in pixels]},
+        "a box": {"boxes": [[*xy.min(0), *xy.max(0)] for xy in pixels]},
+    }
+
+
+def segment(predictor, prompt):
+    """Of the masks for each nucleus, the one that SAM itself scores highest."""
+    masks, scores, _ = predictor.predict_many(**prompt)
+    return masks[np.arange(len(masks)), scores.argmax(1)]
+
+
+def mean_iou(masks, nuclei):
+    return np.mean((masks & nuclei).sum((1, 2)) / (masks | nuclei).sum((1, 2)))
+
+
+def draw(image, nuclei, stages, file):
+    figure = Figure(figsize=(8, 8.6), layout="constrained")
+    figure.suptitle("Held-out nuclei: true outlines in white, SAM's in orange")
+    for column, (stage, results) in zip(figure.subplots(2, 2).T, stages.items(), strict=True):
+        for axes, (kind, masks) in zip(column, results.items(), strict=True):
+            axes.imshow(image, cmap="gray")
+            for outlines, colour in ((nuclei, "white"), (masks, "darkorange")):
+                for mask in filter(np.any, outlines):
+                    axes.contour(mask, [0.5], colors=colour, linewidths=0.7)
+            axes.set_title(f"{kind}, {stage}: IoU {mean_iou(masks, nuclei):.3f}")
+            axes.set_axis_off()
+    figure.savefig(file, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="facebook/sam-vit-base")
+    parser.add_argument("--out", type=Path, default=Path("runs/finetune_sam"))
+    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--toy", action="store_true", help="two steps on a shrunken image")
+    args = parser.parse_args()
+    steps, image_size = (2, 128) if args.toy else (args.steps, 2 * SIDE)
+
+    image, nuclei = split_the_image(args.out / "data")
+    prompts = fixed_prompts(nuclei)
+    sam = brojax.load(args.model)
+    # The encoder stays frozen, so one encoding of the image serves before and after.
+    predictor = brojax.SamPredictor(sam, image_size=image_size)
+    predictor.set_image(image)
+    before = {kind: segment(predictor, prompt) for kind, prompt in prompts.items()}
+
+    job = sam_job(
+        sam,
+        args.out / "data",
+        seed=args.seed,
+        freeze_vision=True,
+        objects_per_image=4,
+        image_size=image_size,
+    )
+    rate = optax.warmup_cosine_decay_schedule(0, 1e-4, steps // 10, steps)
+    brojax.train(sam, **job, optimizer=brojax.optim.adam(rate), steps=steps, clip_norm=1.0)
+    after = {kind: segment(predictor, prompt) for kind, prompt in prompts.items()}
+
+    for kind in prompts:
+        old, new = (mean_iou(results[kind], nuclei) for results in (before, after))
+        print(f"IoU of {len(nuclei)} held-out nuclei, from {kind}: {old:.3f} -> {new:.3f}")
+    draw(image, nuclei, {"before": before, "after": after}, args.out / "before_after.png")
+    brojax.save(sam, args.out / "model")
+    print(f"The model and before_after.png are in {args.out}")
+
+
+if __name__ == "__main__":
+    main()
