@@ -1,7 +1,12 @@
+import json
+
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import brojax
 from brojax.cli import main
+from brojax.data import load_dataset
 from tests.models.qwen_vl.support import asking, picture, write_vision_checkpoint
 from tests.tiny import write_chat_checkpoint
 
@@ -39,3 +44,53 @@ def test_generate_names_what_is_wrong_with_an_image(folder, tmp_path):
     assert "is not an image" in run("generate", folder, "?", "--image", folder / "config.json")
     text_only = write_chat_checkpoint(tmp_path)
     assert "reads only text" in run("generate", text_only, "?", "--image", folder / "a.png")
+
+
+def conversation(question, reply, *images):
+    parts = [{"type": "image", "image": image} for image in images]
+    turns = {"user": [*parts, {"type": "text", "text": question}], "assistant": reply}
+    return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+
+
+@pytest.fixture(scope="module")
+def data(folder):
+    rows = [
+        conversation("?", "wide", "../a.png"),
+        conversation("Text alone?", "yes"),
+        conversation("?", "tall, wide", "../b.jpg", "../a.png"),
+    ]
+    (folder / "data").mkdir()
+    (folder / "data/rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "data/rows.jsonl"
+
+
+def test_a_packed_batch_has_each_rows_images_and_only_replies_as_targets(folder, data):
+    model, processor = brojax.load(folder), brojax.load_processor(folder)
+    (batch,) = load_dataset(data, processor, model, seq_len=192, batch_size=1)
+    expected = {
+        "wide<|im_end|>": ["a.png"],
+        "yes<|im_end|>": [],
+        "tall, wide<|im_end|>": ["b.jpg", "a.png"],
+    }
+    for segment in range(3):
+        own = batch["segment_ids"] == segment
+        labels, cells = batch["labels"][own], batch["_cells"][own]
+        names = expected.pop(processor.tokenizer.decode(labels[labels >= 0]))
+        alone = processor(messages=asking(*(folder / name for name in names)))
+        pixels = batch["_pixels"].reshape(-1, 4, 24)[cells[cells >= 0]].reshape(-1, 24)
+        np.testing.assert_array_equal(pixels, alone.get("pixel_values", np.zeros((0, 24))))
+        assert batch["_positions"][own][0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "trained"),
+    [([], {"model", "visual"}), (["--freeze-vision"], {"model"})],
+    ids=["all", "frozen"],
+)
+def test_finetune_trains_the_tower_unless_it_is_frozen(folder, data, tmp_path, flags, trained):
+    options = ["--out", tmp_path, "--steps", 2, "--seq-len", 192, "--optimizer", "sgd", "--lr", 0.1]
+    assert run("finetune", folder, data, *options, *flags) == 0
+    before, after = (load_file(path / "model.safetensors") for path in (folder, tmp_path))
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert changed == {name for name in before if name.split(".")[0] in trained}
+    assert "pixel_values" in brojax.load_processor(tmp_path)(messages=asking(folder / "a.png"))

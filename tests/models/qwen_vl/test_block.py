@@ -39,7 +39,7 @@ def test_a_model_made_of_the_block_learns_where_a_patch_is():
         inputs, labels = batch
         return ops.softmax_cross_entropy(model(*inputs), labels).mean()
 
-    model = jax.jit(lambda: Classifier(nnx.Rngs(0)))()
+    model = Classifier(nnx.Rngs(0))
     options = {"optimizer": optim.adam(1e-2), "steps": 100, "progress": False}
     brojax.train(model, marked_images, loss_fn=loss, **options)
     inputs, labels = marked_images(1000)

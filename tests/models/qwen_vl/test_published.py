@@ -2,13 +2,20 @@ import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 import brojax
+from brojax import ops
 from brojax.checkpoint._names import weights_on_disk
+from brojax.models._blocks import rematerializing
+from tests import gates
 
 PUBLISHED = Path(__file__).parents[2] / "published"
+ATTENTION = {"attention_forward", "attention_dq", "attention_dkv"}
 # As transformers counts them: a tied head once, and no multi-token-prediction head.
 PARAMETERS = {
     "Qwen2-VL-2B-Instruct": 2_208_985_600,
@@ -42,3 +49,38 @@ def test_published_configs_build_abstractly(name):
         weights = weights_on_disk(model, found if "A3B" in name else ())
         names = {piece.name for weight in weights for piece in weight.pieces}
         assert {re.sub(r"\.\d+\.", ".N.", name) for name in names} == listed
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("Qwen2.5-VL-7B-Instruct", ATTENTION),
+        ("Qwen3.5-9B", {*ATTENTION, "delta_rule_forward", "delta_rule_gradients"}),
+    ],
+)
+def test_the_train_step_lowers_for_cuda_with_the_kernels(name, kernels):
+    model = abstract(name, dtype=jnp.bfloat16, param_dtype=jnp.float32)
+    vision, optimizer = model.config.vision, brojax.optim.adamw(1e-5)
+    grids = np.array([[1, 64, 64], [1, 30, 46]])
+    ids = np.ones((2, 2048), int)
+    ids[0, 9 : 9 + 32 * 32] = ids[1, 9 : 9 + 15 * 23] = model.config.image_token_id
+    pixels = np.zeros((grids.prod(1).sum(), np.prod(vision.patch_shape)), np.float32)
+    batch = model.prepare(input_ids=ids, labels=ids, pixel_values=pixels, image_grid_thw=grids)
+
+    def train_step(model, state, batch):
+        with rematerializing(True):
+            gradients = jax.grad(lambda model: model.loss(**batch))(model)
+        updates, state = optimizer.update(gradients, state, model)
+        return optax.apply_updates(model, updates), state
+
+    def block_gradient(block, x, offsets):
+        return jax.grad(lambda x: block(x, offsets).sum())(x)
+
+    x = jax.ShapeDtypeStruct((4096, vision.features), jnp.bfloat16)
+    with ops.use_implementation("pallas"):
+        step = gates.lower(train_step, model, jax.eval_shape(optimizer.init, model), batch)
+        # The decoder's kernels have the same names, and would hide a tower that fell back to XLA.
+        tower = gates.lower(block_gradient, model.visual.blocks[0], x, batch["_frame_ends"])
+    assert kernels <= set(step)
+    assert set(tower) >= ATTENTION
