@@ -131,10 +131,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/train_qwen_vl"))
     parser.add_argument("--model", help="a Qwen-VL's hub id or folder, to fine-tune")
-    parser.add_argument("--steps", type=int, help="by default 2000, or 200 with --model")
+    parser.add_argument("--steps", type=int, help="by default 1600, or 200 with --model")
     parser.add_argument("--toy", action="store_true", help="a few steps, in seconds")
     args = parser.parse_args()
-    steps = args.steps or (4 if args.toy else 200 if args.model else 2000)
+    steps = args.steps or (4 if args.toy else 200 if args.model else 1600)
 
     digits, rng = load_digits(), np.random.default_rng(0)
     test, train = np.split(rng.permutation(len(digits.images)), [HELD_OUT])

@@ -79,7 +79,7 @@ CASES = [
     ),
     # Compare the working memory. It does not depend on the depth, and the time does.
     Case(
-        "qwen_vl/tower_memory",
+        "qwen_vl/memory",
         [
             Contender(name, functools.partial(brojax_tower, stretch=stretch), compared=False)
             for name, stretch in {"2048 patches": 0.5, "4096 patches": 1, "8192 patches": 2}.items()
