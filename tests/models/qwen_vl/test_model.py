@@ -53,6 +53,16 @@ def test_sizes_in_one_bucket_compile_the_tower_once_and_equal_it_unpadded(model,
         assert_close(result, expected)
 
 
+def test_the_towers_memory_grows_linearly_with_the_patches(model):
+    def scratch_bytes(side):
+        batch = model.prepare(**prompts([(side, side)]))
+        patches = _patches.Patches(*(batch[f"_{name}"] for name in _patches.Patches._fields))
+        program = jax.jit(lambda tower, patches: tower(patches)).lower(model.visual, patches)
+        return program.compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(256) <= 4.2 * scratch_bytes(128)
+
+
 def test_twenty_images_compile_the_whole_model_once(model):
     sizes = [(rows, columns) for rows in (2, 4, 6, 8) for columns in (2, 6, 10, 14, 18)]
     rows = [[3, size, 1 + i % 3] for i, size in enumerate(sizes)] + [[(2, 2), 1, (4, 6), (6, 2)]]
