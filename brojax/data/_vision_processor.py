@@ -79,18 +79,18 @@ class VisionProcessor(TextProcessor):
         )
         sources = _fill_places(in_messages, list(map(local, listed)))
         arrays = super().__call__(text, messages=chats, add_generation_prompt=add_generation_prompt)
-        rows = list(map(np.compress, arrays["attention_mask"], arrays["input_ids"]))
+        rows: list[Any] = list(map(np.compress, arrays["attention_mask"], arrays["input_ids"]))
         rows = self._expanded(rows, "image", self._image_lengths(sources))
         rows = self._expanded(rows, "video", [n for video in videos for n in video.lengths(vision)])
         return self._pad(rows) | self._image_arrays(sources) | video_arrays(videos, vision)
 
     @functools.cached_property
     def _image_processor(self) -> Any:
-        if not any(self._folder.glob("*processor_config.json")):
-            raise FileNotFoundError(
-                f"{self._folder} has no preprocessor_config.json, which says how to read images"
-            )
-        processor = import_transformers().Qwen2VLImageProcessorPil.from_pretrained(self._folder)
+        # transformers 5 saves the settings as a section of a file that has the last word.
+        newer = self._folder / "processor_config.json"
+        settings = read_json(newer).get("image_processor") if newer.exists() else None
+        settings = settings or read_json(self._folder / "preprocessor_config.json")
+        processor = import_transformers().Qwen2VLImageProcessorPil.from_dict(settings)
         size, (least, most) = processor.size, self._budget
         size.longest_edge = most or max(size.longest_edge, least or 0)  # Both are areas.
         size.shortest_edge = least or min(size.shortest_edge, size.longest_edge)

@@ -127,6 +127,16 @@ def test_the_other_files_that_a_processor_is_saved_in(folder, processor, tmp_pat
     )
 
 
+def test_settings_that_were_edited_on_windows_are_read(folder, processor, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    settings = json.dumps(PREPROCESSOR, indent=2)
+    (tmp_path / "preprocessor_config.json").write_text(settings, "utf-8-sig", newline="\r\n")
+    messages = asking(picture(64, 64))
+    assert_close(
+        brojax.load_processor(tmp_path)(messages=messages), processor(messages=messages), 0
+    )
+
+
 def test_video_frames_are_paired_and_timed(processor, tmp_path):
     frames = [picture(8, 4, seed) for seed in range(3)]
     messages = asking({"type": "video", "video": np.stack(frames), "fps": 0.5}, "?")

@@ -59,11 +59,12 @@ class _HybridVLConfig(QwenVLConfig, HybridConfig):
 def read_config(settings: Settings) -> QwenVLConfig:
     model_type = settings.values["model_type"]
     text = _text_settings(settings)
+    cls: type[QwenVLConfig] = QwenVLConfig
     if model_type in ("qwen2_vl", "qwen2_5_vl"):
-        cls, decoder = QwenVLConfig, DecoderConfig.read(text, "qwen2", _QWEN2_TEXT)
+        decoder = DecoderConfig.read(text, "qwen2", _QWEN2_TEXT)
         axes, token_id = _chunked_axes(text, decoder, (16, 24, 24)), 151655
     elif model_type == "qwen3_vl":
-        cls, decoder = QwenVLConfig, DecoderConfig.read(text, "qwen3", _QWEN3_TEXT)
+        decoder = DecoderConfig.read(text, "qwen3", _QWEN3_TEXT)
         axes, token_id = _interleaved_axes(text, decoder, (24, 20, 20)), 151655
     else:
         cls, decoder = _HybridVLConfig, HybridConfig.read(text, f"{model_type}_text")

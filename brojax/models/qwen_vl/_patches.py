@@ -54,7 +54,8 @@ def pack_patches(
     room = bucket(count, doubling_up_to=256, least=_FEWEST_CELLS)
 
     def arranged(parts: Sequence[np.ndarray], dtype: type) -> np.ndarray:
-        packed, start = np.zeros((room, *parts[0].shape[1:]), dtype), 0
+        packed: np.ndarray = np.zeros((room, *parts[0].shape[1:]), dtype)
+        start = 0
         for part in parts:
             packed[place[start : start + len(part)]] = part
             start += len(part)
