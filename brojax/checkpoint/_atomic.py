@@ -34,6 +34,20 @@ def replacing_files(folder: Path, outdated: Collection[str] = ()) -> Iterator[Pa
     complete_replacement(folder)
 
 
+@contextlib.contextmanager
+def replacing_file(file: Path) -> Iterator[Path]:
+    """Yield a path for the new contents. Other files of the folder may be saved meanwhile."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        yield partial
+        _flush(partial)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+    _flush(file.parent)
+
+
 def complete_replacement(folder: Path) -> None:
     committed = folder / _COMMITTED
     if not committed.is_dir() or committed.is_symlink():
@@ -42,6 +56,9 @@ def complete_replacement(folder: Path) -> None:
     for path in sorted(committed.rglob("*")):
         if path.is_file() and path != listing:
             target = folder / path.relative_to(committed)
+            # A load comes here too, with a folder that anyone may have made.
+            if not target.parent.resolve().is_relative_to(folder.resolve()):
+                raise ValueError(f"{target.parent} is a link that leads out of {folder}")
             target.parent.mkdir(exist_ok=True)
             path.replace(target)
     for name in json.loads(listing.read_text()) if listing.exists() else ():

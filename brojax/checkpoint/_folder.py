@@ -76,16 +76,24 @@ def shard_files(folder: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def read_companions(folder: Path) -> tuple[tuple[str, bytes], ...]:
+def companion_files(folder: Path) -> list[str]:
     paths = sorted(path for pattern in COMPANIONS for path in folder.glob(pattern))
-    return tuple((path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths)
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def read_companions(folder: Path) -> tuple[tuple[str, bytes], ...]:
+    return tuple((name, (folder / name).read_bytes()) for name in companion_files(folder))
 
 
 def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(text: bytes, path: Source) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

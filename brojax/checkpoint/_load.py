@@ -98,8 +98,12 @@ def from_config(
 def float_type(name: str, dtype: DTypeLike | None) -> Any:
     if dtype is None:
         return None
-    if jnp.dtype(dtype).name not in FLOAT_TYPES:
-        raise ValueError(f"{name} is {jnp.dtype(dtype)}; it needs to be one of {FLOAT_TYPES}")
+    try:
+        given = jnp.dtype(dtype).name
+    except TypeError:  # Such as "auto" or "bf16".
+        given = repr(dtype)
+    if given not in FLOAT_TYPES:
+        raise ValueError(f"{name} is {given}; it needs to be one of {FLOAT_TYPES}")
     return jnp.dtype(dtype).type
 
 

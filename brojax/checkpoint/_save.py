@@ -9,7 +9,15 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from brojax.checkpoint._atomic import complete_replacement, replacing_files
-from brojax.checkpoint._folder import CONFIG, INDEX, WEIGHTS, Source, shard_files
+from brojax.checkpoint._folder import (
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+    Source,
+    companion_files,
+    read_json,
+    shard_files,
+)
 from brojax.checkpoint._load import float_type
 from brojax.checkpoint._names import Weight, weights_on_disk
 from brojax.checkpoint._tensors import is_float, main_dtype, write_tensors
@@ -36,17 +44,38 @@ def save(model: Any, folder: Source, *, dtype: DTypeLike | None = None) -> None:
     written = np.dtype(dtype).name if dtype else main_dtype(w.variable for w in weights)
 
     complete_replacement(folder)
-    outdated = [WEIGHTS, INDEX, *(shard_files(folder) if (folder / INDEX).exists() else ())]
-    with replacing_files(folder, outdated) as staging:
+    with replacing_files(folder, _outdated_files(folder, model._origin)) as staging:
         for name, content in model._origin.files:
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
         if written != model._origin.dtype:
-            _write_json(_config_with_dtype(model._origin, written), staging / CONFIG)
+            config = json.loads(model._origin.file(CONFIG) or "{}")
+            _write_json(_with_dtype(config, written), staging / CONFIG)
         if len(shards) == 1:
             write_tensors(_on_host(shards[0], dtype), staging / WEIGHTS)
         else:
             _write_shards(shards, dtype, staging)
+
+
+def _outdated_files(folder: Path, origin: Origin) -> list[str]:
+    """The files of the model that a save replaces."""
+    weights = [WEIGHTS, INDEX, *(shard_files(folder) if (folder / INDEX).exists() else ())]
+    brings_companions = any(name != CONFIG for name, _ in origin.files)
+    if not (brings_companions and _holds_another_model(folder, origin)):
+        return weights
+    # Its chat template or its stop ids would silently be taken for this model's.
+    return weights + [name for name in companion_files(folder) if "/" not in name]
+
+
+def _holds_another_model(folder: Path, origin: Origin) -> bool:
+    if not any((folder / name).exists() for name in (WEIGHTS, INDEX)):
+        return False
+    try:
+        theirs = read_json(folder / CONFIG)
+    except (ValueError, FileNotFoundError):
+        return False
+    ours = json.loads(origin.file(CONFIG) or "{}")
+    return _with_dtype(theirs, "any") != _with_dtype(ours, "any")
 
 
 def _write_shards(shards: list[list[Weight]], dtype: Any, folder: Path) -> None:
@@ -88,9 +117,8 @@ def _on_host(weights: list[Weight], dtype: Any) -> dict[str, np.ndarray]:
     }
 
 
-def _config_with_dtype(origin: Origin, dtype: str) -> dict[str, Any]:
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Set the dtype under whichever spellings, and at whichever levels, the config has it."""
-    config = json.loads(origin.file(CONFIG) or "{}")
     sections = [config, *(value for key, value in config.items() if key.endswith("_config"))]
     places = [
         (section, key)

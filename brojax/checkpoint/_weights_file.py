@@ -1,45 +1,62 @@
-"""The variables of any NNX module, as one safetensors file."""
+"""The arrays of any NNX module, as one safetensors file."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from brojax.checkpoint._atomic import complete_replacement, replacing_files
+from brojax.checkpoint._atomic import replacing_file
 from brojax.checkpoint._folder import Source
 from brojax.checkpoint._tensors import read_headers, require_same_tensors, write_tensors
 
+_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
 
 def save_weights(module: nnx.Module, file: Source) -> None:
-    """Write each variable as it is held, under its path, such as `layers.0.kernel`.
+    """Write each variable and array attribute as it is, under its path, such as `layers.0.kernel`.
 
     Random-number state is left out. An earlier file is replaced in one step.
     """
     file = Path(file).expanduser()
     if file.is_dir():
         raise IsADirectoryError(f"{file} is a folder; save_weights needs the path of a file")
-    with replacing_files(file.parent) as staging:
-        write_tensors({name: v[...] for name, v in _variables(module).items()}, staging / file.name)
+    with replacing_file(file) as partial:
+        write_tensors({name: array for name, _, array in _arrays(module)}, partial)
 
 
 def load_weights(module: nnx.Module, file: Source) -> None:
     """Fill `module`, which may be abstract, from what `save_weights` wrote.
 
-    Each variable keeps its dtype and its devices. If a name or a shape differs, none changes.
+    Each array keeps its dtype and its devices. If a name or a shape differs, none changes.
     """
     file = Path(file).expanduser()
-    complete_replacement(file.parent)
-    variables, stored = _variables(module), read_headers([file])
-    require_same_tensors(file, stored, variables)
-    for name, variable in variables.items():
-        value = stored[name].read().astype(variable.dtype, copy=False)
-        placed = getattr(variable.get_value(), "committed", False)
-        variable.set_value(jax.device_put(value, variable.sharding if placed else None))
+    stored, arrays = read_headers([file]), list(_arrays(module))
+    require_same_tensors(file, stored, {name: array for name, _, array in arrays})
+    while arrays:  # Each old array is freed as its successor arrives.
+        name, path, old = arrays.pop()
+        value = stored[name].read().astype(old.dtype, copy=False)
+        if isinstance(old, jax.core.Tracer):
+            # nnx.eval_shape leaves an array that is in no variable as a static tracer.
+            new = nnx.data(jax.device_put(value))
+        else:
+            new = jax.device_put(value, old.sharding if getattr(old, "committed", False) else None)
+        nnx.update(module, nnx.from_flat_state({path: new}))
 
 
-def _variables(module: nnx.Module) -> dict[str, nnx.Variable]:
-    return {
-        ".".join(map(str, path)): node
-        for path, node in nnx.iter_graph(module)
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
-    }
+def _arrays(module: nnx.Module) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name, path and value of each variable, and of each attribute that is an array."""
+    nodes = dict(nnx.iter_graph(module))
+    for path, value in nodes.items():
+        if isinstance(value, nnx.Variable):
+            value = None if isinstance(value, nnx.RngState) else value.get_value()
+        elif not (isinstance(value, _ARRAYS) and isinstance(nodes[path[:-1]], nnx.Pytree)):
+            continue
+        if value is None:
+            continue
+        array = value if hasattr(value, "dtype") else jnp.asarray(value)
+        if not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            yield ".".join(map(str, path)), path, array

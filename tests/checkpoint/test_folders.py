@@ -77,6 +77,8 @@ def test_types_for_computing_and_for_storage(folder):
         assert jax.eval_shape(model, token_ids(1, 2)).dtype == computed
     with pytest.raises(ValueError, match="dtype is int8"):
         brojax.load(folder, dtype="int8")
+    with pytest.raises(ValueError, match="dtype is 'auto'; it needs to be one of"):
+        brojax.load(folder, dtype="auto")
 
 
 def test_a_save_keeps_the_configs_dtype_true(folder):
@@ -135,6 +137,29 @@ def test_shards_replace_one_file_and_back_and_other_files_stay(folder, monkeypat
 
     brojax.save(brojax.load(folder), folder)
     assert (bits(folder), set(folder.iterdir())) == (expected, paths)
+
+
+@pytest.mark.parametrize("another", [False, True])
+def test_a_chat_template_goes_with_another_model_and_stays_with_the_same(folder, another):
+    (folder / "tokenizer_config.json").write_text("{}")
+    model = brojax.load(folder)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    config = LLAMA | {"dtype": "float32"} | ({"eos_token_id": 5} if another else {})
+    (folder / "config.json").write_text(json.dumps(config))
+    brojax.save(model, folder)
+    assert (folder / "chat_template.jinja").exists() != another
+    assert (folder / "tokenizer_config.json").exists()
+
+
+def test_completing_a_save_writes_nothing_outside_the_folder(tmp_path):
+    folder = tmp_path / "model"
+    (folder / ".brojax-committed/link").mkdir(parents=True)
+    (folder / ".brojax-committed/link/notes").write_text("theirs")
+    (folder / "link").symlink_to(tmp_path)
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(ValueError, match="link that leads out of"):
+        brojax.load(folder)
+    assert (tmp_path / "notes").read_text() == "mine"
 
 
 class Killed(BaseException):

@@ -15,6 +15,8 @@ class Mixed(nnx.Module):
         self.norm = nnx.BatchNorm(2, rngs=rngs)
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
         self.steps = nnx.Variable(np.int32(seed))
+        self.rate = nnx.Variable(seed / 2)
+        self.frequencies = jax.device_put(np.float32([seed, 1]))  # In no variable.
 
 
 def weights(module):
@@ -28,6 +30,20 @@ def test_a_users_module_round_trips(tmp_path, abstract):
     brojax.save_weights(saved, tmp_path / "new" / "w.safetensors")
     brojax.load_weights(other, tmp_path / "new" / "w.safetensors")
     assert_close(weights(other), weights(saved), 0)
+    assert other.frequencies.tolist() == [7, 1]
+
+
+def test_two_files_can_be_saved_to_one_folder_at_once(tmp_path, monkeypatch):
+    module = nnx.Dict(w=nnx.Param(np.float32([1, 2])))
+
+    def save_another_first(descriptor):
+        monkeypatch.undo()
+        brojax.save_weights(module, tmp_path / "b")
+
+    monkeypatch.setattr("os.fsync", save_another_first)
+    brojax.save_weights(module, tmp_path / "a")
+    saved = {file.name: load_file(file)["w"].tolist() for file in tmp_path.iterdir()}
+    assert saved == {"a": [1, 2], "b": [1, 2]}
 
 
 def test_a_transposed_view_is_written_as_it_reads(tmp_path):
