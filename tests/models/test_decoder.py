@@ -79,6 +79,14 @@ def test_a_full_cache_raises_or_under_jit_gives_nan(model):
     assert np.isnan(extend(model, cache, {"input_ids": IDS})[0]).all()
 
 
+def test_extend_ignores_labels_and_refuses_packed_rows(model):
+    cache = model.init_cache(2, 18)
+    logits, _ = jax.eval_shape(extend, model, cache, {"input_ids": IDS, "labels": IDS})
+    assert logits.shape == (2, 12, 96)
+    with pytest.raises(ValueError, match="the batch is packed"):
+        model.extend(cache, IDS, segment_ids=IDS)
+
+
 def test_bfloat16_stays_close(whole):
     model = tiny_model(**WINDOWED, max_window_layers=1, dtype=jnp.bfloat16)
     logits = logits_of(model, {"input_ids": IDS})
@@ -116,6 +124,12 @@ def test_both_spellings_of_the_rotary_settings_agree():
     assert old.config.rotary.context_length == 1024
 
 
+def test_llama3_scaling_keeps_the_context_that_the_config_states():
+    scaling = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 32}
+    model = tiny_model(rope_scaling=scaling | {"low_freq_factor": 1, "high_freq_factor": 4})
+    assert model.config.rotary.context_length == LLAMA["max_position_embeddings"]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -128,6 +142,11 @@ def test_both_spellings_of_the_rotary_settings_agree():
         ({"num_hidden_layers": 10**9}, "at most 1024"),
         ({"num_key_value_heads": 3}, "a divisor of num_attention_heads"),
         ({"head_dim": 7}, "an even number"),
+        ({"head_dim": 10**12}, "heads of at most 65536 channels"),
+        (
+            {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn"}},
+            "rope_parameters.rope_theta is 1000000.0, and brojax needs the same in rope_scaling",
+        ),
         ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "a list of 2"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
     ],

@@ -15,6 +15,7 @@ from brojax.models.decoder._block import DecoderBlock
 from brojax.models.decoder._inputs import prepare_text
 from brojax.models.decoder._rotary import RotaryConfig
 
+_WIDEST_HEAD = 2**16  # The rotary frequencies are computed before any tensor's shape is seen.
 # What an omitted key means.
 _LLAMA = {
     "vocab_size": 32000,
@@ -73,6 +74,9 @@ class DecoderConfig:
         if heads % key_heads:
             settings.refuse("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
         head_dim = settings.size("head_dim", width // heads)
+        if head_dim > _WIDEST_HEAD:
+            key = "head_dim" if settings.values.get("head_dim") else "hidden_size"
+            settings.refuse(key, f"heads of at most {_WIDEST_HEAD} channels")
         layers = settings.depth("num_hidden_layers")
         if "windows" not in fields:
             fields["windows"] = (

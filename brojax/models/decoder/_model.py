@@ -119,6 +119,9 @@ class LanguageModel(Pretrained):
         A cache that is too short raises, or under `jit` gives NaN.
         """
         self._check_extension(cache, input_ids, attention_mask)
+        inputs.pop("labels", None)
+        if inputs.pop("segment_ids", None) is not None:
+            raise ValueError("extend: the batch is packed; it needs one sequence in each row")
         embedded = self._embed(input_ids, **inputs)
         slots = jnp.arange(input_ids.shape[1])
         if attention_mask is None:

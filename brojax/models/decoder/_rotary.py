@@ -22,6 +22,8 @@ class RotaryConfig:
     def read(cls, settings: Settings, head_dim: int) -> Self:
         rope = rope_settings(settings)
         theta = rope.number("rope_theta", settings.number("rope_theta", 10000.0))
+        if (newer := settings.section("rope_parameters")).number("rope_theta", theta) != theta:
+            newer.refuse("rope_theta", "the same in rope_scaling, which replaces rope_parameters")
         key = "partial_rotary_factor"
         channels = int(head_dim * rope.number(key, settings.number(key, 1)))
         if channels % 2 or not 0 < channels <= head_dim or theta <= 1:
@@ -49,7 +51,8 @@ class RotaryConfig:
                 kept = _yarn_kept(rope, theta, channels, trained)
                 magnitude = _yarn_magnitude(rope, factor)
             frequencies = frequencies * (kept + (1 - kept) / factor)
-            length = max(length, int(factor * trained))
+            if kind != "llama3":  # Llama 3.2's factor reaches twice as far as its context.
+                length = max(length, int(factor * trained))
         return cls(tuple(frequencies.tolist()), magnitude, length)
 
     def tables(self, positions: Int[Array, "#B T #pairs"]) -> Rotary:
