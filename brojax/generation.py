@@ -1,8 +1,7 @@
 """The decode loop."""
 
 import functools
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from brojax import ops
+from brojax.checkpoint._folder import parse_json
 from brojax.models._settings import Settings
 from brojax.models.decoder import Cache, LanguageModel
 from brojax.ops._checks import Checks
@@ -46,7 +46,7 @@ def generate(
     batch = {name: np.asarray(array) for name, array in batch.items() if name != "labels"}
     _check(model, batch, max_new_tokens, temperature, top_k, top_p, key)
     default_stop_ids, pad_id = _special_ids(model)
-    stop_ids = default_stop_ids if stop_ids is None else stop_ids
+    stops = _as_ids(default_stop_ids if stop_ids is None else stop_ids)
     key = jax.random.key(0) if key is None else key
 
     def choose(logits: Array, step: int) -> tuple[Array, Array]:
@@ -56,11 +56,13 @@ def generate(
     running = np.ones(len(new_ids), bool)
     for step, (ids, valid) in enumerate(_decode(model, batch, max_new_tokens, choose)):
         if not np.asarray(valid)[running].all():
-            raise FloatingPointError(f"generate: the logits of new token {step + 1} hold NaN")
+            raise FloatingPointError(
+                f"generate: the logits of new token {step + 1} hold NaN or infinity"
+            )
         new_ids[running, step] = np.asarray(ids)[running, 0]
         if callback is not None:
             callback(new_ids[:, step].copy())
-        running &= ~np.isin(new_ids[:, step], stop_ids)
+        running &= ~np.isin(new_ids[:, step], stops)
         if not running.any():
             break
     return jax.device_put(new_ids)
@@ -111,16 +113,25 @@ def _choose(
     top_k: int | None,
     top_p: float,
 ) -> tuple[Int[Array, "B 1"], Bool[Array, " B"]]:
-    valid = ~jnp.isnan(logits).any(axis=1)
+    valid = (logits < jnp.inf).all(axis=1)  # False for NaN too. float16 can overflow.
     if top_k is not None and top_k < logits.shape[1]:
         logits = jnp.where(logits >= lax.top_k(logits, top_k)[0][:, -1:], logits, -jnp.inf)
     key = jax.random.fold_in(key, step)
     return ops.sample_logits(key, logits, temperature=temperature, top_p=top_p)[:, None], valid
 
 
+def _as_ids(stop_ids: int | Sequence[int]) -> list[int]:
+    """NumPy would match a set, a text or None with no id, and so never stop."""
+    ids = np.ravel(list(stop_ids) if isinstance(stop_ids, Set) else stop_ids)
+    holds = ids.size == 0 or np.issubdtype(ids.dtype, np.integer)
+    Checks("generate").require(holds, "stop_ids", f"is {stop_ids!r}", "integer token ids")
+    return ids.tolist()
+
+
 def _special_ids(model: LanguageModel) -> tuple[tuple[int, ...], int]:
     """The ids that end a text, and the one that pads. generation_config.json has the last word."""
-    settings = Settings(json.loads(model._origin.file("generation_config.json") or "{}"))
+    name = "generation_config.json"
+    settings = Settings(parse_json(model._origin.file(name) or b"{}", name))
     stop_ids = settings.integers("eos_token_id", model.config.eos_token_id)
     pad_ids = (settings.integer("pad_token_id", model.config.pad_token_id), *stop_ids, 0)
     return stop_ids, next(i for i in pad_ids if i is not None and i >= 0)

@@ -40,7 +40,7 @@ def test_rows_stop_apart_and_the_callback_sees_each_step(model, greedy):
     stop_ids, streamed = [greedy[0, 1], greedy[1, 4]], []
     is_stop = np.isin(greedy, stop_ids)
     stopped = is_stop.cumsum(1) - is_stop > 0
-    ids = generate(model, stop_ids=stop_ids, callback=streamed.append)
+    ids = generate(model, stop_ids=set(stop_ids), callback=streamed.append)
     np.testing.assert_array_equal(ids, np.where(stopped, 1, greedy))
     np.testing.assert_array_equal(np.stack(streamed, 1), ids[:, ~stopped.all(0)])
 
@@ -50,6 +50,9 @@ def test_the_generation_config_names_the_stop_and_pad_ids(model, greedy, tmp_pat
     text = f'{{"eos_token_id": {greedy[:, 0].tolist()}, "pad_token_id": 5}}'
     (tmp_path / "generation_config.json").write_text(text)
     assert generate(brojax.load(tmp_path)).tolist() == [[first] + [5] * 7 for first in greedy[:, 0]]
+    (tmp_path / "generation_config.json").write_text(text[:-1])
+    with pytest.raises(ValueError, match=r"generation_config\.json is not valid JSON"):
+        generate(brojax.load(tmp_path))
 
 
 def test_a_new_prompt_length_compiles_nothing(model):
@@ -82,6 +85,12 @@ def test_broken_weights_raise(model):
         generate(jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), model))
 
 
+def test_an_overflowed_logit_is_not_taken_for_a_choice():
+    logits = np.float16([[0, np.inf], [0, -np.inf]])
+    _, valid = generation._choose(logits, jax.random.key(0), 0, temperature=0, top_k=None, top_p=1)
+    assert valid.tolist() == [False, True]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -91,6 +100,7 @@ def test_broken_weights_raise(model):
         ({"temperature": 1.0}, "key is None"),
         ({"top_p": 1.5}, "top_p is 1.5"),
         ({"top_k": 0}, "top_k is 0"),
+        ({"stop_ids": ["</s>"]}, "it needs integer token ids"),
         ({"max_new_tokens": -1}, "max_new_tokens is -1"),
     ],
 )

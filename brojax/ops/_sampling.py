@@ -1,11 +1,14 @@
 """Drawing tokens from logits."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from brojax.ops._checks import Checks
+from brojax.ops._mesh import on_auto_axes
 
 
 def sample_logits(
@@ -30,6 +33,12 @@ def sample_logits(
     check.at_least("top_p", top_p, 0)
 
     logits = jnp.asarray(logits, jnp.float32)
+    draw = functools.partial(_draw, temperature=temperature, top_k=top_k, top_p=top_p)
+    return on_auto_axes(draw, key, logits, like=logits)
+
+
+def _draw(key: Array, logits: Array, temperature: float, top_k: int | None, top_p: float) -> Array:
+    size = logits.shape[-1]
     if temperature == 0:
         return lax.argmax(logits, logits.ndim - 1, jnp.int32)
     logits = (logits - logits.max(-1, keepdims=True)) / temperature

@@ -45,3 +45,11 @@ def test_bad_options_are_named(options):
 def test_an_empty_vocabulary_is_refused():
     with pytest.raises(ValueError, match="logits has an empty last axis"):
         ops.sample_logits(jax.random.key(0), P[:0])
+
+
+def test_a_vocabulary_split_over_an_explicit_axis():
+    mesh = jax.make_mesh((2,), ("fsdp",), (jax.sharding.AxisType.Explicit,))
+    logits = jax.device_put(
+        99 * np.eye(4, dtype="f4"), jax.NamedSharding(mesh, jax.P(None, "fsdp"))
+    )
+    assert ops.sample_logits(jax.random.key(0), logits).tolist() == [0, 1, 2, 3]
