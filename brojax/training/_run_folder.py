@@ -46,6 +46,7 @@ class RunFolder:
             identity = began
         else:
             (self.path / RUN).write_text(json.dumps({"format_version": FORMAT_VERSION} | identity))
+        self._remove_other_checkpoints()
         remember(learner.model, identity)
         return self._records_up_to_checkpoint()
 
@@ -64,7 +65,6 @@ class RunFolder:
         plot_losses(records, self.path / PLOT)
 
     def _write_checkpoint(self, step: int, arrays: dict[str, jax.Array]) -> None:
-        self._remove_other_checkpoints()
         try:
             with _checkpointer() as checkpointer:
                 checkpointer.save(self._checkpoint(step), arrays)
