@@ -85,6 +85,13 @@ def test_lowers_for_cuda(operands):
     assert set(lowered) == CHUNKED | {"delta_rule_step"}
 
 
+@pytest.mark.kernel
+def test_lowers_with_x64_enabled():
+    with jax.enable_x64():
+        lowered = gates.lower(train_and_step, *shapes(300, 2, key_heads=1, dk=16, dv=8))
+    assert set(lowered) == CHUNKED | {"delta_rule_step"}
+
+
 @pytest.mark.compile
 @pytest.mark.parametrize(
     "operands",

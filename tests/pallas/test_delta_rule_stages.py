@@ -46,7 +46,7 @@ def run_twins(q, k, v, log_decay, beta, state, dout, dstate):
     dq, dk = (x.sum(2, keepdims=True) for x in (dq, dk))
     rounded = {
         "inverse": jnp.moveaxis(past.inverse, 0, 2),
-        "scores": SCALE * jnp.moveaxis(jax.vmap(stages.scores)(chunks), 0, 2),
+        "readout": SCALE * jnp.moveaxis(jax.vmap(stages.scores)(chunks) @ past.inverse, 0, 2),
         "states": jnp.moveaxis(past.state, 0, 2).mT,
         "dnext": jnp.moveaxis(dnext, 0, 2).mT,
         "written": by_token(past.written),
@@ -75,7 +75,7 @@ def twin(kernels):
     case["log_decay"][0, 200, 1] = -np.inf
     twin = SimpleNamespace(**case, **run_twins(**case))
     twin.gates = jax.jit(gate_table)(twin.log_decay, twin.beta)
-    twin.operands = kernels.Operands(twin.k, twin.v, twin.gates, twin.inverse, twin.q, twin.scores)
+    twin.operands = kernels.Operands(twin.k, twin.v, twin.gates, twin.inverse, twin.q, twin.readout)
     return twin
 
 
@@ -84,9 +84,9 @@ def interpret(kernel, *operands):
 
 
 def test_pairs(kernels, twin):
-    inverse, scores = interpret(kernels.prepare_pairs, twin.q, twin.k, twin.gates)
+    inverse, readout = interpret(kernels.prepare_pairs, twin.q, twin.k, twin.gates)
     below = np.tril(inverse, -1), np.tril(twin.inverse, -1)  # The ones would hide an error here.
-    assert_close((inverse, scores, below[0]), (twin.inverse, twin.scores, below[1]), TOLERANCE)
+    assert_close((inverse, readout, below[0]), (twin.inverse, twin.readout, below[1]), TOLERANCE)
 
 
 def test_forward_pass(kernels, twin):

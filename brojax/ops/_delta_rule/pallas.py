@@ -79,8 +79,8 @@ def _prepare(
 ) -> tuple[kernels.Operands, Array]:
     q, k, v = (_pad(x, 1, 3) for x in (q, k, v))
     gates = gate_table(log_decay, beta)
-    inverse, scores = kernels.prepare_pairs(q, k, gates, scale=scale)
-    return kernels.Operands(k, v, gates, inverse, q, scores), _pad(state, 2, 3).mT
+    inverse, readout = kernels.prepare_pairs(q, k, gates, scale=scale)
+    return kernels.Operands(k, v, gates, inverse, q, readout), _pad(state, 2, 3).mT
 
 
 def _pad(x: Array, *axes: int) -> Array:

@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from brojax.pallas._launch import index_along, launch
-from brojax.pallas._tiles import Ref, iota, matmul, tiled
+from brojax.pallas._tiles import Ref, iota, matmul, per_row, store, tiled
 from brojax.pallas.delta_rule import chunks
 from brojax.pallas.delta_rule.chunks import CHUNK, PAIRS, GateTable
 
@@ -18,33 +18,41 @@ PairTable = Float[Array, "B H N C C"]
 def prepare_pairs(
     q: Float[Array, "B T Hk dk"], k: Float[Array, "B T Hk dk"], gates: GateTable, *, scale: float
 ) -> tuple[PairTable, PairTable]:
-    """The inverse (I + A)⁻¹ and the scores `scale * between * Q Kᵀ`, in q's dtype."""
+    """The inverse (I + A)⁻¹ and the readout `(scale * between * Q Kᵀ) (I + A)⁻¹`, in q's dtype.
+
+    The readout takes beta * R straight to the output. On similar keys the rows of U nearly cancel,
+    so an output summed from them would magnify their rounding.
+    """
     batch, heads, count = gates.shape[:3]
     group = heads // k.shape[2]
 
     def body(inputs: Any, outputs: Any, scratch: Any) -> None:
         q_all, k_all, gates_all = inputs
-        inverses, all_scores = outputs
-        q, k, table, a, partial, staging, ready = scratch
+        inverses, readouts = outputs
+        q, k, table, scores, a, partial, staging, ready = scratch
         b, n, h = map(index_along, ("batch", "chunk", "head"))
-        keys = b, chunks.tokens_of(n), jax.lax.div(h, group)
+        keys = b, chunks.tokens_of(n), jax.lax.div(h, jnp.int32(group))
         copies = (q_all.at[keys], q), (k_all.at[keys], k), (gates_all.at[b, h, n], table)
         chunks.fetch(copies, ready)
         plgpu.barrier_wait(ready)
 
         gates = chunks.gate_rows(table)
         between = chunks.between(gates)
-        qk = matmul(q, k, transpose_b=True, only_copied=True)
-        staging[...] = (scale * between * qk).astype(staging.dtype)
-        chunks.send((staging, all_scores.at[b, h, n]))
+        qk = between * matmul(q, k, transpose_b=True, only_copied=True)
+        # q may be of any size, so each row is brought into float16's range.
+        largest = jnp.maximum(jnp.abs(qk).max(1), 1e-30)
+        scores[...] = (qk * per_row(1 / largest, PAIRS)).astype(scores.dtype)
 
         kk = matmul(k, k, transpose_b=True, only_copied=True)
         effects = chunks.below_diagonal(chunks.down_rows(gates.beta) * between * kk)
         inverse = _invert(effects, a, partial)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         staging[...] = inverse.astype(staging.dtype)
         chunks.send((staging, inverses.at[b, h, n]))
-        plgpu.wait_smem_to_gmem(0)
+
+        partial[...] = inverse.astype(partial.dtype)
+        readout = per_row(scale * largest, PAIRS) * matmul(scores, partial)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        store(readout, staging, readouts.at[b, h, n])
 
     result = jax.ShapeDtypeStruct((batch, heads, count, *PAIRS), q.dtype)
     keys = tiled(CHUNK, k.shape[3], dtype=k.dtype)
@@ -55,7 +63,7 @@ def prepare_pairs(
         body,
         (q, k, gates),
         (result, result),
-        (keys, keys, chunks.gate_memory(), operand, operand, staging, ready),
+        (keys, keys, chunks.gate_memory(), operand, operand, operand, staging, ready),
         name="delta_rule_pairs",
         grid={"batch": batch, "chunk": count, "head": heads},
     )

@@ -40,7 +40,7 @@ class Operands(NamedTuple):
     gates: Any
     inverse: Any
     q: Any = None
-    scores: Any = None
+    readout: Any = None
 
 
 def forward_pass(operands: Operands, state: State, *, scale: float) -> tuple[Values, State]:
@@ -48,10 +48,10 @@ def forward_pass(operands: Operands, state: State, *, scale: float) -> tuple[Val
 
     def step(chunk: Operands, state: jax.Array) -> tuple[jax.Array, jax.Array]:
         rounded = state.astype(chunk.k.dtype)
-        state, written = _advance(chunk, state, rounded)
+        state, target, _ = _advance(chunk, state, rounded)
         out = _matmul(rounded, chunk.q, transpose_b=True)
         out *= scale * along_columns(chunk.gates.from_start)
-        return state, _matmul(written, chunk.scores, transpose_b=True, add_to=out)
+        return state, _matmul(target, chunk.readout, transpose_b=True, add_to=out)
 
     return _scan(step, operands, state, name="delta_rule_forward")[:2]
 
@@ -60,9 +60,10 @@ def replay_pass(operands: Operands, state: State) -> tuple[Values, States]:
     """U, and the state that enters each chunk."""
 
     def step(chunk: Operands, state: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _advance(chunk, state, state.astype(chunk.k.dtype))
+        state, _, written = _advance(chunk, state, state.astype(chunk.k.dtype))
+        return state, written
 
-    operands = operands._replace(q=None, scores=None)
+    operands = operands._replace(q=None, readout=None)
     written, _, states = _scan(step, operands, state, name="delta_rule_replay", keep_states=True)
     return written, states
 
@@ -74,10 +75,10 @@ def reverse_pass(
 
     def step(chunk: Operands, dstate: jax.Array) -> tuple[jax.Array, jax.Array]:
         gates, dtype = chunk.gates, chunk.k.dtype
-        dwritten = _matmul(dstate.astype(dtype), chunk.k, transpose_b=True)
+        dlasting = _matmul(dstate.astype(dtype), chunk.k, transpose_b=True)
+        dtarget = _matmul((dlasting * along_columns(gates.to_end)).astype(dtype), chunk.inverse)
         dout = _load_transposed(chunk.values)
-        dwritten = _matmul(dout, chunk.scores, add_to=dwritten * along_columns(gates.to_end))
-        dtarget = _matmul(dwritten.astype(dtype), chunk.inverse)
+        dtarget = _matmul(dout, chunk.readout, add_to=dtarget)
 
         from_start = along_columns(gates.from_start)
         dread = scale * from_start * dout.astype(jnp.float32)
@@ -88,16 +89,16 @@ def reverse_pass(
     return _scan(step, operands, dstate, name="delta_rule_reverse", keep_states=True, reverse=True)
 
 
-def _advance(chunk: Operands, state: jax.Array, rounded: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The next Sᵀ, and Uᵀ."""
+def _advance(chunk: Operands, state: jax.Array, rounded: jax.Array) -> tuple[jax.Array, ...]:
+    """The next Sᵀ, (beta * R)ᵀ and Uᵀ."""
     gates, dtype = chunk.gates, chunk.k.dtype
     recalled = _matmul(rounded, chunk.k, transpose_b=True) * along_columns(gates.from_start)
     missed = _load_transposed(chunk.values).astype(jnp.float32) - recalled
-    target = missed * along_columns(gates.beta)
-    written = _matmul(target.astype(dtype), chunk.inverse, transpose_b=True)
+    target = (missed * along_columns(gates.beta)).astype(dtype)
+    written = _matmul(target, chunk.inverse, transpose_b=True)
     lasting = written * along_columns(gates.to_end)
     state = _matmul(lasting.astype(dtype), chunk.k, add_to=chunks.across(gates) * state)
-    return state, written.astype(dtype)
+    return state, target, written
 
 
 def _load_transposed(ref: Ref) -> jax.Array:
@@ -132,8 +133,8 @@ def _scan(
             return count - 1 - turn if reverse else turn
 
         def fetch(turn: jax.Array) -> None:
-            n, slot = chunk_at(turn), lax.rem(turn, SLOTS)
-            keys = b, chunks.tokens_of(n), lax.div(h, group)
+            n, slot = chunk_at(turn), lax.rem(turn, turn.dtype.type(SLOTS))
+            keys = b, chunks.tokens_of(n), lax.div(h, jnp.int32(group))
             values, table = (b, chunks.tokens_of(n), h, columns), (b, h, n)
             places = Operands(keys, values, table, table, keys, table)
             copies = [
@@ -144,7 +145,7 @@ def _scan(
             chunks.fetch(copies, ready.at[slot])
 
         def take_turn(turn: jax.Array, state: jax.Array) -> jax.Array:
-            n, slot = chunk_at(turn), lax.rem(turn, SLOTS)
+            n, slot = chunk_at(turn), lax.rem(turn, turn.dtype.type(SLOTS))
             # The stores alternate, so each wait leaves the other staging buffer's copy in flight.
             if keep_states:
                 plgpu.wait_smem_to_gmem(1, wait_read_only=True)
@@ -171,7 +172,7 @@ def _scan(
     keys, square = (tiled(SLOTS, CHUNK, width, dtype=dtype) for width in (dk, CHUNK))
     slots = Operands(keys, square, chunks.gate_memory(SLOTS), square)
     if operands.q is not None:
-        slots = slots._replace(q=keys, scores=square)
+        slots = slots._replace(q=keys, readout=square)
     scratch = (
         slots,
         plgpu.Barrier(num_arrivals=len(jax.tree.leaves(operands)), num_barriers=SLOTS),

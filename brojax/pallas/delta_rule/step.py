@@ -38,7 +38,10 @@ def recur(
 
         def step(t: jax.Array, state: jax.Array) -> jax.Array:
             query, key = (
-                per_row(load(x.at[b, t, lax.div(h, group)], PER_ROW).astype(jnp.float32), shape)
+                per_row(
+                    load(x.at[b, t, lax.div(h, jnp.int32(group))], PER_ROW).astype(jnp.float32),
+                    shape,
+                )
                 for x in (q, k)
             )
             value = load(v.at[b, t, h, columns], PER_COLUMN).astype(jnp.float32)

@@ -93,20 +93,22 @@ def test_weak_decays_keep_their_precision_after_the_strongest(implementation, ca
 def test_a_repeated_key_returns_each_value(implementation, case):
     case["q"][:] = case["k"][:] = 0.25
     case["beta"][:], case["log_decay"][:] = 1, 0
-    # An output sums 32 writes on average, each a difference of two values. With bfloat16's rms
-    # rounding of 0.17%, that is 0.17% * sqrt(2 * 32) = 1.4%.
-    tolerance = {"xla": 1e-6, "pallas": 1.6e-2}[implementation]
+    tolerance = {"xla": 1e-6, "pallas": 1e-2}[implementation]
     assert_close(run(implementation, case)["out"], case["v"], tolerance)
     case["v"][:], case["state"][:] = np.round(8 * case["v"]), 0  # Now nothing needs rounding.
     np.testing.assert_array_equal(run(implementation, case)["out"], case["v"].astype(np.float64))
 
 
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
+def test_queries_outside_the_range_of_float16(implementation, case, size):
+    case["q"] *= size
+    check(implementation, case, names=["out", "dv"])
+
+
 def test_nearly_equal_keys(implementation, case):
     case["k"][:] = unit(case["k"][:, :1].astype(np.float32) + 0.1 * case["k"].astype(np.float32))
     case["beta"][:], case["log_decay"][:] = 0.9 + case["beta"] / 10, case["log_decay"] / 100
-    actual, expected = run(implementation, case), token_by_token(**case, scale=1.0)
-    # Successive writes nearly cancel here, which magnifies the rounding of each.
-    assert_close(actual, expected, {"xla": 1e-5, "pallas": 2e-2}[implementation])
+    check(implementation, case)
 
 
 def test_a_packed_document_is_on_its_own(implementation, case):
