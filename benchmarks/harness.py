@@ -11,7 +11,8 @@ class Contender:
     """`setup(**size)` builds the inputs and returns `run()`, which does the work once.
 
     `run` waits for the work to end and returns a list of JAX, torch or NumPy arrays. Each
-    contender has a process of its own, so `setup` imports what it needs.
+    contender has a process of its own, so `setup` imports what it needs. `run.note`, if set, is
+    shown beside the figures.
     """
 
     name: str

@@ -6,7 +6,7 @@ from rich.table import Column, Table
 
 
 def print_table(rows):
-    figures = ("median ms", "time / first", "rate", "warm-up s", "peak MB", "working MB")
+    figures = ("median ms", "time / first", "rate or note", "warm-up s", "peak MB", "working MB")
     table = Table(
         "case", "contender", *(Column(name, justify="right") for name in figures), box=None
     )
@@ -16,7 +16,7 @@ def print_table(rows):
             cells = [
                 f"{row['seconds'] * 1e3:.2f}",
                 f"{row['ratio']:.2f}",
-                row.get("rate", ""),
+                row.get("rate", row["note"]),
                 f"{row['warm_up']:.1f}",
                 *(
                     "" if row[key] is None else f"{row[key] / 1e6:.0f}"

@@ -59,9 +59,10 @@ def start(module, case, contender, size, results_file):
     results = run()
     warm_up, peak = time.perf_counter() - began, resident_bytes("VmHWM")
     np.savez(results_file, *map(sample, results))
+    figures = {"warm_up": warm_up, "note": getattr(run, "note", "")}
     if on_device := device_peak_bytes():
-        return run, {"warm_up": warm_up, "peak": on_device, "working": None}
-    return run, {"warm_up": warm_up, "peak": max(peak, setup_peak), "working": peak - before}
+        return run, figures | {"peak": on_device, "working": None}
+    return run, figures | {"peak": max(peak, setup_peak), "working": peak - before}
 
 
 def median_seconds(run):

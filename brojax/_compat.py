@@ -56,10 +56,10 @@ def lowered_kernels() -> Iterator[list[tuple[str, str, int]]]:
 
     def record(*args: Any, **options: Any) -> Any:
         size = core._smem_tree_size(options["smem_scratch_shape"])
-        name = options.pop("kernel_name")
-        unique = f"{name}_{uuid.uuid4().hex}"
+        name = options["kernel_name"]
+        unique = options["kernel_name"] = f"{name}_{uuid.uuid4().hex}"
         kernels.append((name, f"{unique}_mosaic_gpu_kernel", size))
-        return lower(*args, kernel_name=unique, **options)
+        return lower(*args, **options)
 
     with mock.patch.object(core, "_lower_as_gpu_kernel", record):
         yield kernels

@@ -14,7 +14,6 @@ from flax import nnx
 
 import brojax
 from brojax.cli._runtime import runtime
-from brojax.data import load_dataset
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = 'The "with" statement is used to'
@@ -57,7 +56,9 @@ def main():
         else:
             model = brojax.load(MODEL, dtype=dtype)
         rows = paragraphs()[:100] if args.toy else paragraphs()
-        data = load_dataset(rows, processor, model, seq_len=256, batch_size=2, eval_fraction=0.03)
+        data = brojax.load_dataset(
+            rows, processor, model, seq_len=256, batch_size=2, eval_fraction=0.03
+        )
         print(data.summary)
         print(f"\nBefore:\n{sample(model, processor)}\n", flush=True)
 

@@ -16,7 +16,6 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 import brojax
-from brojax.data import load_dataset
 
 CONFIG = {
     "model_type": "qwen3_next",
@@ -76,7 +75,9 @@ def main():
         write_tokenizer(texts, folder)
     processor = brojax.load_processor(folder)
     rows = [{"text": text} for text in texts]
-    data = load_dataset(rows, processor, model, seq_len=256, batch_size=4, eval_fraction=0.05)
+    data = brojax.load_dataset(
+        rows, processor, model, seq_len=256, batch_size=4, eval_fraction=0.05
+    )
     print(data.summary)
 
     schedule = optax.warmup_cosine_decay_schedule(0.0, 3e-3, steps // 10, steps)

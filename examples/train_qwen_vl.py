@@ -18,7 +18,6 @@ from tokenizers import ByteLevelBPETokenizer
 
 import brojax
 from brojax.cli._runtime import runtime
-from brojax.data import load_dataset
 from brojax.data._processor import import_transformers
 from brojax.training import merge_lora
 
@@ -153,7 +152,7 @@ def main():
             write_new_model_files(args.out)
             model = brojax.from_config(args.out, rngs=nnx.Rngs(0), dtype=dtype)
         processor = brojax.load_processor(args.model or args.out)
-        data = load_dataset(rows, processor, model, seq_len=128, batch_size=4)
+        data = brojax.load_dataset(rows, processor, model, seq_len=128, batch_size=4)
         print(data.summary, flush=True)
 
         peak = 3e-4 if args.model else 3e-3

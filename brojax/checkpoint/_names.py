@@ -77,5 +77,5 @@ def _variables(model: Pretrained) -> Iterator[tuple[str, nnx.Variable, tuple[Lay
 
 
 def _view(value: np.ndarray, piece: Piece) -> np.ndarray:
-    part = value[piece.index or ...]
+    part = value[piece.part or ...]
     return part if piece.axes is None else part.transpose(piece.axes)

@@ -37,6 +37,9 @@ def finetune(
     ] = None,
     clip_norm: Annotated[float, Option(min=0, help="The longest gradient. 0 is no limit.")] = 1.0,
     lora_rank: Annotated[int | None, Option(min=1, help="Train adapters of this rank.")] = None,
+    int8: Annotated[
+        bool, Option("--int8", help="With LoRA, hold the frozen layers as int8.")
+    ] = False,
     freeze_vision: Annotated[
         bool, Option("--freeze-vision", help="Leave the image encoder as it is.")
     ] = False,
@@ -58,11 +61,11 @@ def finetune(
     from flax import nnx
 
     from brojax.checkpoint._folder import locate
-    from brojax.data import load_dataset
-    from brojax.training import merge_lora, save_lora
 
     data, out, devices = data.expanduser(), out.expanduser(), _parse_mesh(mesh)
     _check_paths(data, out, resume)
+    if int8 and not lora_rank:
+        raise ValueError("--int8 needs --lora-rank, since int8 weights do not train")
     on_cpu = jax.default_backend() == "cpu"
     batch_size = batch_size or (devices.size if devices else 1)
     if devices and batch_size % devices.size:
@@ -78,12 +81,18 @@ def finetune(
         raise ValueError(f"--freeze-vision needs an image encoder, and {model} has none")
     if is_sam and (seq_len or max_pixels or not chat):
         raise ValueError("--seq-len, --max-pixels and --no-chat do not apply to SAM")
-    batching = {"batch_size": batch_size, "seed": seed, "eval_fraction": eval_fraction}
+    batching: dict[str, Any] = {
+        "batch_size": batch_size,
+        "seed": seed,
+        "eval_fraction": eval_fraction,
+    }
     job: dict[str, Any] = {}
     if not is_sam:
         seq_len = seq_len or min(512 if on_cpu else 2048, outline.config.rotary.context_length)
         processor = brojax.load_processor(model, max_pixels=max_pixels)
-        dataset = load_dataset(data, processor, outline, seq_len=seq_len, chat=chat, **batching)
+        dataset = brojax.load_dataset(
+            data, processor, outline, seq_len=seq_len, chat=chat, **batching
+        )
         note(dataset.summary)
         job = {"data": dataset, "eval_data": dataset.held_out}
         if freeze_vision:
@@ -95,6 +104,8 @@ def finetune(
         loaded = brojax.load(model, dtype=dtype, param_dtype=param_dtype, mesh=devices)
         if lora_rank:
             targets = ("mask_decoder" if is_sam else "model") if freeze_vision else None
+            if int8:
+                brojax.quantize(loaded, targets=targets)
             brojax.add_lora(loaded, rank=lora_rank, rngs=nnx.Rngs(seed), targets=targets)
         if is_sam:
             from brojax.training._sam import sam_job
@@ -118,8 +129,12 @@ def finetune(
             resume=resume,
         )
         if lora_rank:
-            save_lora(loaded, out / "adapter", base_model=model)
-            merge_lora(loaded)
+            brojax.save_lora(loaded, out / "adapter", base_model=model)
+            if int8:  # The merged model starts from the weights as they were before rounding.
+                del loaded
+                loaded = brojax.load(model, dtype=dtype, mesh=devices)
+                brojax.load_lora(loaded, out / "adapter")
+            brojax.merge_lora(loaded)
         brojax.save(loaded, out)
     print(f"The model is in {out}" + (f", and its adapter in {out}/adapter" if lora_rank else ""))
 

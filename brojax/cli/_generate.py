@@ -26,6 +26,7 @@ def generate(
     top_k: Annotated[int | None, Option(min=1, help="Draw from this many tokens.")] = None,
     top_p: Annotated[float, Option(min=0, max=1, help="Draw from this much probability.")] = 1.0,
     seed: Annotated[int, Option(help="Seeds the draws.")] = 0,
+    int8: Annotated[bool, Option("--int8", help="Hold the linear layers as int8.")] = False,
 ) -> None:
     """Answer a prompt, and print the text as it comes."""
     import jax
@@ -34,6 +35,8 @@ def generate(
     arrays = _encode(processor, prompt, image or [], system, chat)
     with runtime() as dtype:
         loaded = brojax.load(model, dtype=dtype)
+        if int8:
+            brojax.quantize(loaded)
         room = loaded.config.rotary.context_length - arrays["input_ids"].shape[1]
         printer = _Printer(processor)
         brojax.generate(
@@ -46,7 +49,7 @@ def generate(
             key=jax.random.key(seed),
             callback=lambda ids: printer.add(int(ids[0])),
         )
-        print()
+        printer.finish()
 
 
 def _encode(processor: Any, prompt: str, images: list[Path], system: str | None, chat: bool) -> Any:
@@ -75,8 +78,13 @@ class _Printer:
     def __init__(self, processor: Any) -> None:
         from tokenizers.decoders import DecodeStream
 
-        self.tokenizer = processor.tokenizer.backend_tokenizer
-        self.stream = DecodeStream(skip_special_tokens=True)
+        self.processor, self.stream = processor, DecodeStream(skip_special_tokens=True)
+        self.held_back: list[int] = []
 
     def add(self, token: int) -> None:
-        print(self.stream.step(self.tokenizer, token) or "", end="", flush=True)
+        text = self.stream.step(self.processor.tokenizer.backend_tokenizer, token)
+        self.held_back = [] if text else [*self.held_back, token]
+        print(text or "", end="", flush=True)
+
+    def finish(self) -> None:
+        print(self.processor.decode(self.held_back))

@@ -117,7 +117,8 @@ class Conv(_Convolution):
             size = x.shape[-1 - rank : -1]
             padding = tuple(lax.padtype_to_pads(size, self._spans, self.strides, padding))
         options = (self.strides, padding, self.kernel_dilation, self.feature_group_count)
-        return convolve(check, *self._operands(x), *options)
+        x, w, b = self._operands(x)
+        return convolve(check, x, w, b, *options)
 
 
 class ConvTranspose(_Convolution):
@@ -171,7 +172,8 @@ class ConvTranspose(_Convolution):
 
     def __call__(self, x: Float[Array, "*axes in"]) -> Float[Array, "..."]:
         options = (self.strides, self.padding, self.output_padding, self.kernel_dilation, 1)
-        return convolve_transposed(Checks("ConvTranspose"), *self._operands(x), *options)
+        x, w, b = self._operands(x)
+        return convolve_transposed(Checks("ConvTranspose"), x, w, b, *options)
 
 
 class CausalConv(_Convolution):

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 
 class Piece(NamedTuple):
-    """One tensor on disk, equal to `weight[index].transpose(axes).reshape(shape)`."""
+    """One tensor on disk, equal to `weight[part].transpose(axes).reshape(shape)`."""
 
     name: str  # Relative to the layer.
     axes: tuple[int, ...] | None = None
-    index: tuple[Any, ...] = ()
+    part: tuple[Any, ...] = ()
     shape: tuple[int, ...] | None = None
 
 

@@ -90,7 +90,8 @@ class Checks:
     def per_axis(self, name: str, value: Any, rank: int, *, lowest: int) -> tuple[int, ...]:
         """Return a spatial option, given as one int or as one for each axis, as a tuple."""
         values = tuple(value) if isinstance(value, Sequence | np.ndarray) else (value,) * rank
-        holds = len(values) == rank and all(isinstance(n, Integral) and n >= lowest for n in values)
+        whole = len(values) == rank and all(isinstance(n, Integral) for n in values)
+        holds = whole and all(n >= lowest for n in values)
         needs = f"to be an int >= {lowest}" + (f", or {rank} of them" if rank > 1 else "")
         self.require(holds, name, f"is {value}", needs)
         return tuple(map(int, values))

@@ -61,7 +61,7 @@ def fsq_quantize(
 
 
 def _fsq_forward(x: Array, *, levels: tuple[int, ...]) -> tuple[tuple[Array, Array], None]:
-    half = (np.float32(levels) - 1) / 2
+    half = (np.array(levels, np.float32) - 1) / 2
     digits = jnp.floor((widen(x).clip(-1, 1) + 1) * half + 0.5)
     places = np.cumprod((1, *levels))[:-1].astype(np.int32)
     index = (digits.astype(jnp.int32) * places).sum(-1, dtype=jnp.int32)

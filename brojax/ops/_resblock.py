@@ -51,7 +51,8 @@ def resblock(
         check.require(widths[0] == widths[1], "skip", "is None", needs)
     else:
         _check_pair(check, "skip", skip, "1 1 in out")
-    check.floats("shift", shift, "out" if np.ndim(shift) == 1 else "...batch out")
+    if shift is not None:
+        check.floats("shift", shift, "out" if np.ndim(shift) == 1 else "...batch out")
     for width in widths:
         check.divides("num_groups", num_groups, width, "channels")
     check.at_least("eps", eps, 0)

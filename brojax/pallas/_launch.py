@@ -35,7 +35,7 @@ def launch(
     arrays = jax.tree.leaves(inputs)
     trees = jax.tree.structure((inputs, outputs, scratch))
     results = plgpu.kernel(
-        lambda *refs: body(*trees.unflatten(refs)),
+        lambda *refs: body(*jax.tree.unflatten(trees, refs)),
         out_type=jax.tree.leaves(outputs),
         scratch_types=jax.tree.leaves(scratch),
         grid=tuple(grid.values()),
@@ -49,4 +49,4 @@ def launch(
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpreting.value else None,
     )(*arrays)
-    return jax.tree.structure(outputs).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(outputs), results)

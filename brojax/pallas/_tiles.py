@@ -27,7 +27,8 @@ def tiled(*shape: int, dtype: DTypeLike, swizzle: int | None = None) -> Any:
     """Shared memory whose last two axes a wgmma can read. Two operands need the same swizzle."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = swizzle or next(n for n in (128, 64, 32) if shape[-1] * itemsize % n == 0)
-    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
+    tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
+    transforms = (tiling, plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

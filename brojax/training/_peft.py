@@ -17,7 +17,8 @@ from brojax.models._pretrained import Pretrained
 from brojax.models._settings import Settings
 from brojax.models.decoder import LanguageModel
 from brojax.nn._lora import LoRALinear
-from brojax.training._lora import adapters_of, attach, linear_layers
+from brojax.training._layers import linear_layers
+from brojax.training._lora import adapters_of, attach
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -79,7 +80,7 @@ def load_lora(model: nnx.Module, folder: Source) -> None:
     bases = {path: getattr(layer, "base", layer) for path, layer in layers.items()}
 
     settings = {path: _rank_and_alpha(config, name) for path, name in names.items()}
-    expected = {}
+    expected: dict[str, jax.ShapeDtypeStruct] = {}
     for path, name in names.items():
         (*stack, inputs, outputs), rank = bases[path].kernel.shape, settings[path][0]
         shapes = (*stack, rank, inputs), (*stack, outputs, rank)

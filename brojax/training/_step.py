@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from brojax.models._blocks import rematerializing
 from brojax.models._pretrained import Carried
+from brojax.nn._int8 import Quantized
 from brojax.training._placement import Placement
 
 LossFn = Callable[[Any, Any], Any]
@@ -26,7 +27,7 @@ class Sums(NamedTuple):
     """What the batches of one step add up to."""
 
     loss: Float[Array, ""]
-    count: Float[Array, ""]
+    weight: Float[Array, ""]  # The counts that the losses came with.
     gradients: Named
 
 
@@ -150,20 +151,20 @@ class Learner:
         self, weights: Named, optimizer_state: Any, sums: Sums, before: Named, after: Named
     ) -> tuple[tuple[Named, Any, Named], dict[str, Array]]:
         # Dividing only now weighs each batch by its count.
-        scale = 1 / jnp.where(sums.count > 0, sums.count, 1)
+        scale = 1 / jnp.where(sums.weight > 0, sums.weight, 1)
         loss, norm = scale * sums.loss, scale * optax.tree.norm(sums.gradients)
         if self.clip_norm is not None:
             scale *= jnp.minimum(1, self.clip_norm / norm)
         gradients = jax.tree.map(lambda g: scale * g, sums.gradients)
         updates, new_state = self.optimizer.update(gradients, optimizer_state, weights)
 
-        usable = jnp.isfinite(loss) & jnp.isfinite(norm) & (sums.count > 0)
+        usable = jnp.isfinite(loss) & jnp.isfinite(norm) & (sums.weight > 0)
         kept = jax.tree.map(
             lambda new, old: jnp.where(usable, _typed_like(new, old), old),
             (optax.apply_updates(weights, updates), new_state, after),
             (weights, optimizer_state, before),
         )
-        measured = {"loss": loss, "grad_norm": norm, "count": sums.count}
+        measured = {"loss": loss, "grad_norm": norm, "count": sums.weight}
         return self.placement.constrain(kept), measured | _learning_rate(new_state)
 
 
@@ -185,7 +186,7 @@ def _sort_variables(model: nnx.Module, trainable: nnx.filterlib.Filter) -> tuple
     for name, path, variable in named_variables(model):
         if chosen(path, variable) and not getattr(variable, "frozen", False):
             trained[name] = variable
-        elif isinstance(variable, nnx.Param | Carried):
+        elif isinstance(variable, nnx.Param | Carried | Quantized):
             frozen[name] = variable
         else:
             state[name] = variable

@@ -1,0 +1,42 @@
+"""A linear layer whose weights are held as int8."""
+
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from brojax import ops
+from brojax.nn._parameters import value_of
+
+
+class Quantized(nnx.Variable):
+    """Int8 weights or their scales, which never train."""
+
+
+class Int8Linear(nnx.Module):
+    """Stands in for a `Linear` of brojax or of Flax, whose bias it takes over."""
+
+    def __init__(self, base: Any) -> None:
+        self.in_features, self.out_features = base.in_features, base.out_features
+        self.dtype, self.bias = base.dtype, nnx.data(base.bias)
+        self.steps, self.scale = map(Quantized, _quantize(base.kernel[...]))
+
+    def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
+        x = jnp.asarray(x, self.dtype)
+        return ops.int8_linear(x, self.steps[...], self.scale[...], value_of(self.bias))
+
+    @property
+    def kernel(self) -> Float[Array, "in out"]:
+        return self.steps[...] * self.scale[...]
+
+    @property
+    def _on_disk(self) -> NoReturn:
+        raise ValueError(
+            "the model has int8 layers, for which a model's folder has no place; keep the float "
+            "checkpoint, or write this model with save_weights"
+        )
+
+
+_quantize = jax.jit(ops.quantize_int8)

@@ -1,0 +1,62 @@
+"""Finds a model's linear layers, and swaps them for others."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from brojax.nn._experts import MixtureOfExperts
+from brojax.nn._int8 import Int8Linear
+from brojax.nn._linear import Linear
+from brojax.nn._lora import LoRALinear
+
+_LAYERS = (Linear, nnx.Linear, LoRALinear, Int8Linear)
+
+
+def linear_layers(model: nnx.Module) -> dict[str, Any]:
+    """By path. A layer that has an adapter is given as that adapter."""
+    modules = [(path, module) for path, module in nnx.iter_modules(model) if path]
+    bases = {module.base for _, module in modules if isinstance(module, LoRALinear)}
+    return {
+        ".".join(map(str, path)): module
+        for path, module in modules
+        if isinstance(module, _LAYERS) and module not in bases
+    }
+
+
+def chosen_layers(
+    model: nnx.Module, targets: str | Sequence[str] | None, caller: str
+) -> dict[str, Any]:
+    layers = linear_layers(model)
+    routers = [m.gate for _, m in nnx.iter_modules(model) if isinstance(m, MixtureOfExperts)]
+
+    def matches(name: str, target: str | None) -> bool:
+        if name == "lm_head" or layers[name] in routers:
+            return f".{name}".endswith(f".{target}")
+        return target is None or f".{target}." in f".{name}."
+
+    wanted = [targets] if targets is None or isinstance(targets, str) else targets
+    for target in wanted or ["an empty list"]:
+        if not any(matches(name, target) for name in layers):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers})) or "none"
+            raise ValueError(
+                f"{caller}: no linear layer matches {target or 'by default'}; the model has {known}"
+            )
+    return {name: layers[name] for name in layers if any(matches(name, t) for t in wanted)}
+
+
+def replace_layers(model: nnx.Module, replacements: Mapping[Any, Any]) -> None:
+    """Swap layers wherever they are held, so that one which is shared stays so."""
+
+    def is_node(node: Any) -> bool:
+        return isinstance(node, nnx.Module | nnx.Variable)
+
+    def swapped(node: Any) -> Any:
+        return replacements.get(node, node) if isinstance(node, _LAYERS) else node
+
+    for _, module in list(nnx.iter_modules(model)):
+        attributes = vars(module)
+        for name, value in attributes.items():
+            if any(swapped(node) is not node for node in jax.tree.leaves(value, is_node)):
+                attributes[name] = jax.tree.map(swapped, value, is_leaf=is_node)
