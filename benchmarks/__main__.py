@@ -34,6 +34,7 @@ def main():
         parser.error(f"no {options.platform} case matches {options.filters}")
     peer_python = Path(shutil.which(options.peer_python) or options.peer_python).absolute()
     toy_workers = {p: Worker(p) for p in (sys.executable, peer_python)} if options.toy else None
+    options.out.mkdir(parents=True, exist_ok=True)
     rows, failures = [], 0
     for module, case in cases:
         print(case.name, file=sys.stderr)
@@ -42,12 +43,11 @@ def main():
         except (RuntimeError, ValueError, OSError) as error:
             failures += 1
             print(f"FAILED {case.name}: {error}", file=sys.stderr)
+        (options.out / "results.json").write_text(json.dumps(rows, indent=1))
     for worker in (toy_workers or {}).values():
         worker.close()
 
     report.print_table(rows)
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "results.json").write_text(json.dumps(rows, indent=1))
     report.save_chart(rows, options.out / "ratios.png")
     return 1 if failures else 0
 

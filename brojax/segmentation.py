@@ -108,7 +108,7 @@ class SamPredictor:
         outputs = []
         for start in range(0, count, step):
             taken = range(start, start + step)
-            piece = {name: array.take(taken, 1, mode="clip") for name, array in batch.items()}
+            piece: dict[str, Any] = {k: v.take(taken, 1, mode="clip") for k, v in batch.items()}
             piece["image_embeddings"] = self._embeddings
             outputs.append(_decode(self._sam, multimask_output=multimask_output, **piece))
         return [np.concatenate(parts, 1)[0, :count] for parts in zip(*outputs, strict=True)]

@@ -134,6 +134,7 @@ def _read_report(output, name, entry, shared_bytes):
     usage = re.search(rf"for {entry}\s.*?(\d+) bytes spill stores.*?Used (\d+)", output, re.DOTALL)
     assert ptx, f"the compiler printed nothing for {name}"
     warnings = re.findall(rf"Potential Performance Loss.*'{entry}'.*", output)
+    warnings += re.findall(r"'setmaxnreg' ignored.*", output)  # These name no kernel.
     wgmmas = ptx[0].count("wgmma.mma_async")
     return Kernel(name, int(usage[2]), int(usage[1]), shared_bytes, wgmmas, warnings)
 

@@ -65,7 +65,9 @@ def segment(
     mask = Image.fromarray(masks[scores.argmax()]).convert("L")
     mask.save(files[0])
     _overlay(picture, mask, zip(points, labels, strict=True), boxes).save(files[1])
-    print(f"score {scores.max():.3f}, {np.count_nonzero(mask):,} pixels: {files[0]}, {files[1]}")
+    print(
+        f"score {scores.max():.3f}, {np.count_nonzero(np.asarray(mask)):,} pixels: {files[0]}, {files[1]}"
+    )
 
 
 def _numbers(flag: str, text: str, form: str) -> list[float]:

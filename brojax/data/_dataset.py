@@ -161,7 +161,8 @@ def _pack(documents: list[Document], seq_len: int) -> list[list[Document]]:
     for document in documents:
         at = bisect.bisect_left(rooms, len(document.ids))
         if at == len(rooms):
-            room, row = seq_len, []
+            row: list[Document] = []
+            room = seq_len
             rows.append(row)
         else:
             room = rooms[at]

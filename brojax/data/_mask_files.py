@@ -67,7 +67,7 @@ def _label_colours(image: Image.Image) -> np.ndarray:
 def _count_objects(labels: np.ndarray, path: Path) -> int:
     corner = labels[:-1, :-1]
     solid = (corner == labels[1:, :-1]) & (corner == labels[:-1, 1:]) & (corner == labels[1:, 1:])
-    objects, thick = (np.count_nonzero(np.unique(x)) for x in (labels, corner[solid]))
+    objects, thick = (int(np.count_nonzero(np.unique(x))) for x in (labels, corner[solid]))
     if objects - thick >= max(thick, _FEWEST_SHADES):
         raise ValueError(
             f"{path} has {objects} values, most of them along thin edges, as if it had been "

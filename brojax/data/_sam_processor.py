@@ -40,7 +40,8 @@ class SamProcessor:
             values.one_of(key, True)
         self._resample = values.one_of("resample", *map(int, (2, *Image.Resampling)))
         self._mean, self._std = (
-            np.float32(values.values.get(key) or default) / values.number("rescale_factor", 1 / 255)
+            np.array(values.values.get(key) or default, np.float32)
+            / values.number("rescale_factor", 1 / 255)
             for key, default in _IMAGENET.items()
         )
         if not values.flag("do_normalize", True):
@@ -71,7 +72,8 @@ class SamProcessor:
 
         The prompts are nested as `prepare` takes them, in each image's own pixels.
         """
-        pictures = list(map(read_image, images if isinstance(images, list | tuple) else [images]))
+        sources: Any = images if isinstance(images, list | tuple) else [images]
+        pictures = [read_image(source) for source in sources]
         sizes = np.array([picture.size[::-1] for picture in pictures])
         prompts = self._fit_prompts(
             sizes, input_points=input_points, input_labels=input_labels, input_boxes=input_boxes

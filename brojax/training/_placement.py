@@ -20,7 +20,8 @@ class Placement:
 
     def __init__(self, mesh: Mesh | None, weights: Iterable[Any]) -> None:
         held = [x.sharding for x in weights if isinstance(x, jax.Array)]
-        self.home: Any = next((s.mesh for s in held if isinstance(s, jax.NamedSharding)), None)
+        meshes: list[Any] = [s.mesh for s in held if isinstance(s, jax.NamedSharding)]
+        self.home = meshes[0] if meshes else None
         mesh = self.home if mesh is None else mesh
         self.device = next(iter(held[0].device_set)) if held else jax.local_devices()[0]
         self.mesh = None

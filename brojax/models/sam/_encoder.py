@@ -74,10 +74,9 @@ class SamBlock(nnx.Module):
 
 class Neck(nnx.Module):
     def __init__(self, in_features: int, features: int, **options: Any) -> None:
-        conv = functools.partial(nn.Conv, use_bias=False, **options)
-        self.conv1 = conv(in_features, features, (1, 1))
+        self.conv1 = nn.Conv(in_features, features, (1, 1), use_bias=False, **options)
         self.layer_norm1 = nn.LayerNorm(features, **options)
-        self.conv2 = conv(features, features, (3, 3))
+        self.conv2 = nn.Conv(features, features, (3, 3), use_bias=False, **options)
         self.layer_norm2 = nn.LayerNorm(features, **options)
 
     def __call__(self, x: Float[Array, "B rows columns in"]) -> Float[Array, "B rows columns C"]:
@@ -94,6 +93,7 @@ class ImageEncoder(nnx.Module):
         self.pos_embed = nnx.Param(jnp.zeros((1, side, side, width), options["param_dtype"]))
         block = functools.partial(
             SamBlock,
+            width,
             num_heads=config.num_attention_heads,
             hidden_features=config.mlp_dim,
             use_bias=config.qkv_bias,
@@ -101,7 +101,7 @@ class ImageEncoder(nnx.Module):
             **options,
         )
         self.layers = nnx.List(
-            [block(width, window=n) if n else block(width, grid_size=side) for n in config.windows]
+            [block(window=n) if n else block(grid_size=side) for n in config.windows]
         )
         self.neck = Neck(width, config.output_channels, **options)
 

@@ -1,6 +1,7 @@
 """The forward kernel: each worker owns 64 queries, and keys and values stream past them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -112,7 +113,8 @@ def _kernel(
             # Weights are relative to the top score so far. When it rises, earlier sums shrink.
             new_top = jnp.maximum(top, scores.max(axis=1))
             shift = jnp.where(new_top == -jnp.inf, 0.0, new_top)
-            shrink = exp_difference(problem, top, shift)
+            # Subtracted first, so that it is exactly 1 while the top stays and no error builds up.
+            shrink = jnp.exp2((top - shift) * (score_unit(problem) * math.log2(math.e)))
             weights = exp_difference(problem, scores, _tiles.per_row(shift, scores.shape))
             total = total * shrink + weights.sum(axis=1)
             out *= _tiles.per_row(shrink, out.shape)
