@@ -15,5 +15,6 @@ from .training import add_lora as add_lora
 from .training import load_lora as load_lora
 from .training import merge_lora as merge_lora
 from .training import quantize as quantize
+from .training import sam_job as sam_job
 from .training import save_lora as save_lora
 from .training import train as train

@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import brojax
-from brojax.training._sam import sam_job
 
 DATA = Path(__file__).parent / "data" / "nuclei"
 SIDE = 256  # Of a quarter of the image.
@@ -87,7 +86,7 @@ def main():
     predictor.set_image(image)
     before = {kind: segment(predictor, prompt) for kind, prompt in prompts.items()}
 
-    job = sam_job(
+    job = brojax.sam_job(
         sam,
         args.out / "data",
         seed=args.seed,

@@ -19,7 +19,7 @@ def finetune(
     model: Model,
     data: Annotated[Path, Argument(metavar="DATA", help=_DATA_HELP)],
     out: Annotated[Path, Option(metavar="DIR", help="For the new model and the run's state.")],
-    steps: Annotated[int | None, Option(min=1, help="By default three passes.")] = None,
+    steps: Annotated[int | None, Option(min=1, help="By default three passes; SAM: 200.")] = None,
     seq_len: Annotated[
         int | None, Option(min=2, help="Tokens in a row. By default 512 on a CPU, else 2048.")
     ] = None,
@@ -108,9 +108,7 @@ def finetune(
                 brojax.quantize(loaded, targets=targets)
             brojax.add_lora(loaded, rank=lora_rank, rngs=nnx.Rngs(seed), targets=targets)
         if is_sam:
-            from brojax.training._sam import sam_job
-
-            job = sam_job(loaded, data, freeze_vision=freeze_vision, **batching)
+            job = brojax.sam_job(loaded, data, freeze_vision=freeze_vision, **batching)
 
         steps = steps or _default_steps(job["data"], accumulate)
         lr = _LEARNING_RATES[optimizer] * (10 if lora_rank else 1) if lr is None else lr
