@@ -1,5 +1,7 @@
 """The output projection and its loss in one op, so that the logits are never held whole."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -58,7 +60,7 @@ def _forward(x: Array, w: Array, targets: Array, *, w_axes: str) -> tuple[Array,
     def product(subscripts: str, a: Array, b: Array) -> Array:
         return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
-    def one_slice(dw: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def one_slice(dw: Array, inputs: tuple[Array, Array]) -> tuple[Array, Any]:
         x, targets = inputs
         counted = targets != IGNORED
         x = jnp.where(counted[:, None], x, 0)

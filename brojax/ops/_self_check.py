@@ -69,12 +69,12 @@ def _biased(q: Any, k: Any, v: Any, bias: Any, **options: Any) -> jax.Array:
 
 
 def _varlen(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
-    bounds = np.array([0, 37, 37, 250, 290])
+    bounds = jnp.array([0, 37, 37, 250, 290])
     return ops.varlen_attention(q, k, v, bounds, bounds, **options)
 
 
 def _decode(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
-    return ops.decode_attention(q, k, v, np.array([700, 5]), **options)
+    return ops.decode_attention(q, k, v, jnp.array([700, 5]), **options)
 
 
 def _rel_pos(q: Any, k: Any, v: Any, rows: Any, columns: Any, **options: Any) -> jax.Array:

@@ -35,7 +35,7 @@ _QWEN2 = _LLAMA | {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
-_DEFAULTS = {"llama": _LLAMA, "qwen2": _QWEN2, "qwen3": _QWEN2 | {"head_dim": 128}}
+_DEFAULTS: dict[str, Any] = {"llama": _LLAMA, "qwen2": _QWEN2, "qwen3": _QWEN2 | {"head_dim": 128}}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
