@@ -61,6 +61,7 @@ def finetune(
     from flax import nnx
 
     from brojax.checkpoint._folder import locate
+    from brojax.data._mask_files import match_files
 
     data, out, devices = data.expanduser(), out.expanduser(), _parse_mesh(mesh)
     _check_paths(data, out, resume)
@@ -73,7 +74,7 @@ def finetune(
             f"--batch-size is {batch_size}; it needs to be a multiple of {devices.size}"
         )
 
-    # Whatever is wrong with the data shows before the weights are fetched.
+    # Faults in a text file, or in the names of SAM's files, show before the weights are fetched.
     folder = locate(model, weights=False)
     outline = nnx.eval_shape(lambda: brojax.from_config(folder, rngs=nnx.Rngs(0)))
     is_sam = hasattr(outline, "mask_decoder")
@@ -87,7 +88,9 @@ def finetune(
         "eval_fraction": eval_fraction,
     }
     job: dict[str, Any] = {}
-    if not is_sam:
+    if is_sam:
+        match_files(data)
+    else:
         seq_len = seq_len or min(512 if on_cpu else 2048, outline.config.rotary.context_length)
         processor = brojax.load_processor(model, max_pixels=max_pixels)
         dataset = brojax.load_dataset(

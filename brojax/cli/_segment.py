@@ -45,7 +45,8 @@ def segment(
     from brojax.data._images import read_image
     from brojax.models.sam._inputs import check_inside
 
-    # Whatever can fail does so before the model is loaded and run.
+    # Faults in the image, the prompt or the folder show before the model is loaded and run.
+    image, out = image.expanduser(), out.expanduser()
     picture = read_image(image)
     prompts = {"input_points": np.reshape(points, (-1, 2)), "input_labels": np.array(labels)}
     check_inside(prompts | {"input_boxes": np.array(boxes)}, *picture.size)
@@ -65,9 +66,8 @@ def segment(
     mask = Image.fromarray(masks[scores.argmax()]).convert("L")
     mask.save(files[0])
     _overlay(picture, mask, zip(points, labels, strict=True), boxes).save(files[1])
-    print(
-        f"score {scores.max():.3f}, {np.count_nonzero(np.asarray(mask)):,} pixels: {files[0]}, {files[1]}"
-    )
+    area = np.count_nonzero(np.asarray(mask))
+    print(f"score {scores.max():.3f}, {area:,} pixels: {files[0]}, {files[1]}")
 
 
 def _numbers(flag: str, text: str, form: str) -> list[float]:

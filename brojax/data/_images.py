@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -16,6 +16,16 @@ MAX_PIXELS = 80_000_000
 # Microscopes and scanners store 8, 10 or 12 bits in 16; at full scale those would be black.
 _SENSOR_MAXIMA = (2**8 - 1, 2**10 - 1, 2**12 - 1, 2**16 - 1)
 _SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
+# ImageOps.exif_transpose also rewrites the other tags, and fails on any of the wrong type.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_image(source: ImageSource) -> Image.Image:
@@ -35,7 +45,9 @@ def read_image(source: ImageSource) -> Image.Image:
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info.clear()  # Reading the result must not turn it again.
+    return image
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
@@ -50,8 +62,8 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 def read_upright(source: Any) -> Image.Image:
     """A file or Pillow image, decoded and turned upright, in the mode that it is stored in."""
     with _opened(source) as image:
-        if _orientation(image) != 1:
-            return ImageOps.exif_transpose(image)
+        if (turn := _TURNS.get(_orientation(image))) is not None:
+            return image.transpose(turn)
         image.load()
         return image
 

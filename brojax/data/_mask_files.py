@@ -11,6 +11,7 @@ from brojax.data._images import image_size, read_upright
 _MOST_NAMED = 10
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 _FEWEST_SHADES = 8  # Of a blurred edge. Fewer thin labels than this are taken for thin objects.
+_WHITE = 0xFFFFFF
 
 
 class Pair(NamedTuple):
@@ -19,8 +20,8 @@ class Pair(NamedTuple):
     objects: int
 
 
-def find_pairs(folder: Path) -> list[Pair]:
-    """The pairs that show an object, in order of name. Every mask is read and checked."""
+def match_files(folder: Path) -> list[tuple[Path, Path]]:
+    """Each image and its mask, in order of name. No file is opened."""
     images, masks = (_by_name(folder, kind) for kind in ("images", "masks"))
     alone = [f"{images[name]} has no mask" for name in sorted(images.keys() - masks)]
     alone += [f"{masks[name]} has no image" for name in sorted(masks.keys() - images)]
@@ -28,17 +29,21 @@ def find_pairs(folder: Path) -> list[Pair]:
         more = [f"and {len(alone) - _MOST_NAMED} more"] if len(alone) > _MOST_NAMED else []
         heading = "each image needs a mask of the same name, whatever its extension:"
         raise ValueError("\n  ".join([heading, *alone[:_MOST_NAMED], *more]))
+    return [(images[name], masks[name]) for name in sorted(images)]
 
+
+def find_pairs(folder: Path) -> list[Pair]:
+    """The pairs that show an object, in order of name. Every mask is read and checked."""
     pairs = []
-    for name in sorted(images):
-        labels, (width, height) = read_labels(masks[name]), image_size(images[name])
+    for image, mask in match_files(folder):
+        labels, (width, height) = read_labels(mask), image_size(image)
         if labels.shape != (height, width):
             raise ValueError(
-                f"{masks[name]} is {labels.shape[1]} x {labels.shape[0]}, "
-                f"and {images[name]} is {width} x {height}"
+                f"{mask} is {labels.shape[1]} x {labels.shape[0]}, "
+                f"and {image} is {width} x {height}"
             )
-        if objects := _count_objects(labels, masks[name]):
-            pairs.append(Pair(images[name], masks[name], objects))
+        if objects := _count_objects(labels, mask):
+            pairs.append(Pair(image, mask, objects))
     if not pairs:
         raise ValueError(f"no mask in {folder / 'masks'} shows an object")
     return pairs
@@ -49,17 +54,28 @@ def read_labels(path: Path) -> np.ndarray:
     image = read_upright(path)
     if path.suffix.lower() in (".jpg", ".jpeg"):  # Compression leaves only black and white apart.
         return np.asarray(image.convert("L")) > 127
-    if len(image.getbands()) == 1:
-        labels = np.asarray(image)
-        if not np.all((labels >= 0) & (labels == np.floor(labels))):
-            raise ValueError(f"{path} holds values that are negative or not whole numbers")
-        return labels
-    return _label_colours(image)
+    if image.format == "TIFF" and getattr(image, "is_animated", False):
+        raise ValueError(f"{path} has several pages; save one, with a value for each object")
+    if len(image.getbands()) > 1:
+        colours = _label_colours(image)
+        if colours.all() and 0.5 < np.mean(colours == _WHITE) < 1:
+            raise ValueError(f"{path} is drawn on white; make its background black or transparent")
+        return colours
+    labels = np.asarray(image)
+    if not np.all((labels >= 0) & (labels == np.floor(labels))):
+        raise ValueError(f"{path} holds values that are negative or not whole numbers")
+    if image.mode == "P":
+        # A palette that was made to save space is in no order, so its black need not be entry 0.
+        colours = _label_colours(image)
+        if colours[labels == 0].any() and not colours.all():
+            return colours
+    return labels
 
 
 def _label_colours(image: Image.Image) -> np.ndarray:
     pixels = np.asarray(image.convert("RGBA"))
-    colours, shown = pixels.view("<u4")[..., 0] & 0xFFFFFF, pixels[..., 3] > 127
+    colours, alpha = pixels.view("<u4")[..., 0] & _WHITE, pixels[..., 3]
+    shown = alpha > alpha.max() // 2  # An overlay's paint is translucent throughout.
     # Black is the background, unless it is all that was painted on a clear one.
     return colours * shown if shown.all() or colours[shown].any() else shown
 

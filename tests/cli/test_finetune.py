@@ -120,5 +120,13 @@ def test_mistakes_stop_the_run_before_it_writes(inputs, tmp_path, options, messa
     assert not (tmp_path / "out").exists()
 
 
+def test_an_image_without_a_mask_is_named_before_the_weights_are_read(tmp_path):
+    model, data = tmp_path / "model", write_masks(tmp_path / "data")
+    brojax.save(tiny_sam(), model)
+    (model / "model.safetensors").unlink()
+    (data / "masks" / "1.png").unlink()
+    assert "1.jpg has no mask" in finetune(model, data, tmp_path / "out")
+
+
 def test_a_folder_that_holds_a_model_is_not_written_over(inputs):
     assert "holds a model, which would be lost" in finetune(*inputs, inputs[0], "--resume")

@@ -11,6 +11,7 @@ from tests.models.sam.tiny import photo, tiny_sam
 def segment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))
     brojax.save(tiny_sam(), "sam")
     for name in ("photo.png", "mask.png"):
         Image.fromarray(photo()).save(name)
@@ -54,6 +55,7 @@ def test_it_writes_the_best_mask_and_tints_it(segment, capsys, flags, prompt):
         ("photo.png --point 1,1 --image-size 30", "multiple of 8"),
         ("sam/config.json --point 1,1", r"config\.json is not an image"),
         ("mask.png --point 1,1", r"would overwrite mask\.png"),
+        ("~/mask.png --point 1,1", r"would overwrite /.*mask\.png"),
     ],
 )
 def test_a_mistake_gets_one_line(segment, line, message):

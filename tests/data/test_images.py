@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from brojax.data._images import image_size, read_image
 
@@ -47,6 +47,20 @@ def test_a_photo_taken_sideways_is_turned_upright(tmp_path, suffix):
     Image.fromarray(np.rot90(RGB)).save(path, exif=exif, lossless=True)
     np.testing.assert_array_equal(read_image(path), RGB)
     assert image_size(path) == (10, 6)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_applied_once_whatever_the_other_tags_hold(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = orientation, "maker"
+    Image.fromarray(RGB).save(tmp_path / "clean.png", exif=exif)
+    with Image.open(tmp_path / "clean.png") as clean:
+        expected = ImageOps.exif_transpose(clean)
+    # The text now stands under a tag that holds a number.
+    mistyped = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x28\x00\x02")
+    assert mistyped != exif.tobytes()
+    Image.fromarray(RGB).save(tmp_path / "odd.png", exif=mistyped)
+    np.testing.assert_array_equal(read_image(read_image(tmp_path / "odd.png")), expected)
 
 
 def test_a_truncated_file_has_a_size_but_no_pixels(tmp_path):

@@ -19,6 +19,7 @@ BINARY = LABELS > 0
         ("float.tif", LABELS.astype(np.float32), LABELS),
         ("colours.png", np.uint8([[0, 0, 0], [9, 0, 0], [0, 9, 0]])[LABELS], LABELS),
         ("painted.png", np.uint8([[9, 9, 9, 0], [9, 0, 0, 255], [0, 9, 0, 255]])[LABELS], LABELS),
+        ("overlay.png", np.uint8([[0, 0, 0, 0], [9, 0, 0, 100], [0, 9, 0, 100]])[LABELS], LABELS),
         ("alpha.png", np.uint8([[0, 0], [0, 255], [0, 255]])[LABELS], BINARY),
         ("1-bit.png", BINARY, BINARY),
         ("binary.JPG", np.roll(BINARY, 3, 1) * np.uint8(255), np.roll(BINARY, 3, 1)),
@@ -28,6 +29,36 @@ def test_masks_as_tools_save_them(tmp_path, name, stored, expected):
     Image.fromarray(stored).save(tmp_path / name)
     labels = read_labels(tmp_path / name)
     np.testing.assert_array_equal(np.unique(labels, return_inverse=True)[1], expected)
+
+
+@pytest.mark.parametrize(
+    ("entries", "palette"),
+    [
+        pytest.param([1, 0, 2], [9, 0, 0, 0, 0, 0, 0, 9, 0], id="black is not first"),
+        pytest.param([0, 1, 2], [255, 255, 255, 9, 0, 0, 0, 9, 0], id="no black"),
+        pytest.param([0, 1, 2], [0, 0, 0, 9, 0, 0, 9, 0, 0], id="a colour twice"),
+    ],
+)
+def test_the_background_of_a_palette(tmp_path, entries, palette):
+    image = Image.fromarray(np.uint8(entries)[LABELS])
+    image.putpalette(palette)
+    image.save(tmp_path / "mask.png")
+    labels = read_labels(tmp_path / "mask.png")
+    np.testing.assert_array_equal(np.unique(labels, return_inverse=True)[1], LABELS)
+
+
+def test_a_page_for_each_object_is_not_cut_to_the_first(tmp_path):
+    first, second = (Image.fromarray(np.equal(LABELS, label)) for label in (1, 2))
+    first.save(tmp_path / "stack.tif", save_all=True, append_images=[second])
+    with pytest.raises(ValueError, match=r"stack\.tif has several pages"):
+        read_labels(tmp_path / "stack.tif")
+
+
+def test_a_white_background_is_not_taken_for_an_object(tmp_path):
+    colours = np.uint8([[255, 255, 255], [9, 0, 0], [0, 9, 0]])
+    Image.fromarray(colours[LABELS]).save(tmp_path / "drawn.png")
+    with pytest.raises(ValueError, match=r"drawn\.png is drawn on white"):
+        read_labels(tmp_path / "drawn.png")
 
 
 def test_empty_masks_and_system_files_are_passed_over(tmp_path):
