@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from brojax.data._files import Located
+from brojax.data._images import read_image
 from brojax.data._processor import TextProcessor
 from brojax.data._replies import Span, render_with_replies
 from brojax.data._rows import Chat, Plain, parse_row
@@ -28,7 +29,7 @@ class Document(NamedTuple):
     def digest(self) -> bytes:
         digest = hashlib.sha256(self.ids.tobytes() + self.is_target.tobytes())
         for image in self.images:
-            # Reading every file would delay the first step, and a folder may be moved.
+            # Not the whole path, since a folder may be moved.
             if isinstance(image, Path):
                 digest.update(f"{image.name}{image.stat().st_size}".encode(errors="replace"))
             else:
@@ -77,6 +78,7 @@ class Encoder:
         self.templated = chat and bool(self.tokenizer.chat_template)
         self.added_ids = set(self.tokenizer.added_tokens_decoder)
         self.tally = Tally(seq_len)
+        self.readable: set[Path] = set()
 
     def documents(self, rows: Iterable[Located]) -> Iterator[Document]:
         rendered = map(self._render, rows)
@@ -144,6 +146,8 @@ class Encoder:
         return len(ids)
 
     def _with_images(self, ids: np.ndarray, is_target: np.ndarray, images: list[Any]) -> Document:
+        if (ids == self.processor._video_token_id).any():
+            raise ValueError("the row's text has a video placeholder, and a row holds no video")
         places = np.flatnonzero(ids == self.processor._image_token_id)
         if len(places) != len(images):
             raise ValueError(
@@ -158,7 +162,17 @@ class Encoder:
         reach = repeats.cumsum()
         last = np.flatnonzero(is_target & (reach <= self.seq_len)).max(initial=0)
         kept = tuple(images[: np.searchsorted(places, last)])
+        self._require_readable(kept)
         return Document(ids.repeat(repeats), is_target.repeat(repeats), kept)
+
+    def _require_readable(self, images: Iterable[Any]) -> None:
+        """A file that was cut short has a sound header, and would end the run at its batch."""
+        for image in images:
+            if not isinstance(image, Path):
+                read_image(image)
+            elif image not in self.readable:
+                read_image(image)
+                self.readable.add(image)
 
     def _fit(self, item: _Rendered, document: Document) -> Iterator[Document]:
         ids, is_target, images = document

@@ -19,6 +19,7 @@ class TextProcessor:
     """
 
     _image_token_id: int | None = None  # The chat template writes one for each image.
+    _video_token_id: int | None = None
 
     def __init__(self, folder: Path) -> None:
         # Given none of these, transformers builds a tokenizer that knows no words.

@@ -31,6 +31,8 @@ def render_with_replies(messages: list[Message], render: Render) -> tuple[str, l
     if spans is None:  # The template adds reasoning or tool calls, or edits the replies.
         marked = (render(_marked(messages, {index})) for index in replies)
         spans = [_difference(text, other) for other in marked if other != text]
+    elif any(messages[index].get("tool_calls") for index in replies):
+        raise ValueError("a reply has tool_calls, which this model's chat template leaves out")
     return text, spans
 
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from brojax.data._media_parts import local
+
 Message = dict[str, Any]
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool", "developer", "ipython")}
@@ -33,13 +35,12 @@ class Chat(NamedTuple):
 def parse_row(row: Any, folder: Path, *, templated: bool) -> Plain | Chat:
     """With `templated`, a prompt and its completion are two turns of a conversation."""
     fields = _fields(row, "the row")
-    listed = _first(fields, "images", "image")
-    images = list(listed) if isinstance(listed, list | tuple) else [listed] * (listed is not None)
+    images = _listed(fields, "images", "image")
 
     if (key := _key(fields, "messages", "conversations", "conversation")) is not None:
         messages = _messages(fields[key], key)
     elif "prompt" in fields and _key(fields, "completion", "response"):
-        messages = _turn(fields, "prompt", "user", weight=0)
+        messages = _history(fields) + _turn(fields, "prompt", "user", weight=0)
         messages += _turn(fields, _key(fields, "completion", "response") or "", "assistant")
     elif "instruction" in fields and _key(fields, "output", "response"):
         messages = _alpaca(fields)
@@ -51,10 +52,12 @@ def parse_row(row: Any, folder: Path, *, templated: bool) -> Plain | Chat:
             f"the row has {found}; it needs {_FORMS.removeprefix('text, ' * bool(images))}"
         )
 
+    if _listed(fields, "videos", "video"):
+        raise ValueError("the row has a video; a row to train on holds only text and images")
     if fields.get("system") and not any(m["role"] == "system" for m in messages):
         messages.insert(0, {"role": "system", "content": _text(fields, "system")})
     images = [_located(image, folder) for image in _place_images(messages, images)]
-    if key is None and not templated and not images and "history" not in fields:
+    if key is None and not templated and not images and not fields.get("history"):
         *prompt, reply = (message["content"] for message in messages)
         if "prompt" not in fields or isinstance(fields["prompt"], str):
             return Plain("\n\n".join(prompt) + "\n\n" * ("prompt" not in fields), reply)
@@ -69,6 +72,12 @@ def _alpaca(fields: dict[str, Any]) -> list[Message]:
         return _text(fields, key) if (key := _key(fields, *names)) else ""
 
     question = "\n\n".join(filter(None, (get("instruction"), get("input", "context"))))
+    answer = get("output", "response")
+    last = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return _history(fields) + last
+
+
+def _history(fields: dict[str, Any]) -> list[Message]:
     history = fields.get("history", [])
     if not isinstance(history, list) or any(
         not isinstance(p, list) or len(p) != 2 for p in history
@@ -76,7 +85,7 @@ def _alpaca(fields: dict[str, Any]) -> list[Message]:
         raise ValueError("history needs to be a list of [question, answer] pairs")
     turns = [
         {"role": role, "content": content}
-        for pair in [*history, [question, get("output", "response")]]
+        for pair in history
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
     return _messages(turns, "history")
@@ -149,7 +158,11 @@ def _place_images(messages: list[Message], listed: list[Any]) -> list[Any]:
 
 def _as_parts(content: str | list[dict[str, Any]], *, marks: bool) -> list[dict[str, Any]]:
     if not isinstance(content, str):
-        return content
+        return [
+            piece
+            for part in content
+            for piece in (_as_parts(part["text"], marks=marks) if "text" in part else [part])
+        ]
     pieces = re.split("(<image>)", content) if marks else [content]
     return [
         {"type": "image"} if index % 2 else {"type": "text", "text": piece}
@@ -163,7 +176,7 @@ def _located(image: Any, folder: Path) -> Any:
         if not hasattr(image, "size"):  # Pillow images and arrays have one.
             raise ValueError(f"an image is {_described(image)}; it needs to be a file's path")
         return image
-    name = os.fspath(image).removeprefix("file://")
+    name = local(os.fspath(image).removeprefix("file://"))
     for spelling in (name, name.replace("\\", "/")):  # As written on Windows.
         if (path := folder / Path(spelling).expanduser()).is_file():
             return path
@@ -188,6 +201,14 @@ def _key(fields: dict[str, Any], *names: str) -> str | None:
 
 def _first(fields: dict[str, Any], *names: str) -> Any:
     return fields.get(_key(fields, *names) or "")
+
+
+def _listed(fields: dict[str, Any], *names: str) -> list[Any]:
+    """One item or several. A table gives a row that has none an empty string."""
+    value = _first(fields, *names)
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None or (isinstance(value, str) and not value) else [value]
 
 
 def _text(fields: dict[str, Any], key: str) -> str:

@@ -30,7 +30,7 @@ class VisionProcessor(TextProcessor):
         check.at_least("max_pixels", max_pixels, min_pixels or 1)
         super().__init__(folder)
         self._folder, self._config, self._budget = folder, config, (min_pixels, max_pixels)
-        self._image_token_id = config.image_token_id
+        self._image_token_id, self._video_token_id = config.image_token_id, config.video_token_id
         # Where both exist, the tokenizer's own template may be one for text alone.
         legacy = folder / "chat_template.json"
         if legacy.exists() and not (folder / "chat_template.jinja").exists():

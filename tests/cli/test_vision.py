@@ -83,6 +83,21 @@ def test_a_packed_batch_has_each_rows_images_and_only_replies_as_targets(folder,
 
 
 @pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (conversation("?", "cut", "cut.png"), "cut.png is a damaged or incomplete image"),
+        ({"text": "a <|video_pad|>"}, "video placeholder"),
+    ],
+)
+def test_a_row_that_would_fail_in_its_batch_is_refused_at_once(folder, tmp_path, row, message):
+    (tmp_path / "cut.png").write_bytes((folder / "a.png").read_bytes()[:200])
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    model, processor = brojax.load(folder), brojax.load_processor(folder)
+    with pytest.raises(ValueError, match=f"line 1: .*{message}"):
+        load_dataset(tmp_path / "rows.jsonl", processor, model, seq_len=192, batch_size=1)
+
+
+@pytest.mark.parametrize(
     ("flags", "trained"),
     [([], {"model", "visual"}), (["--freeze-vision"], {"model"})],
     ids=["all", "frozen"],

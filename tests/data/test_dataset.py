@@ -94,6 +94,8 @@ QA = f"|user\n2+2?{END}\n|assistant\n[4{END}]"
         ({"instruction": "Add", "input": "2+2?", "output": "4"}, QA.replace("2+", "Add\n\n2+")),
         ({"system": "S", "prompt": "2+2?", "response": "4"}, f"|system\nS{END}\n{QA}"),
         ({"instruction": "2+2?", "output": "4", "history": [["2+2?", "4"]]}, f"{QA}\n{QA}"),
+        ({"prompt": "2+2?", "response": "4", "history": [["2+2?", "4"]]}, f"{QA}\n{QA}"),
+        ({"prompt": "2+2?", "completion": "4", "image": "", "videos": []}, QA),
         (
             {"prompt": chat("2+2?", "4", "2+2?"), "completion": chat("", "4")[1:]},
             QA.replace("[", "").replace("]", "\n") + QA,
@@ -107,6 +109,7 @@ def test_each_form_of_row(load, row, expected):
 @pytest.mark.parametrize("options", [{"chat": False}, {"template": None}])
 def test_without_a_template_a_prompt_and_its_completion_are_joined(load, options):
     rows = [{"prompt": "2+2=", "completion": "4"}, {"instruction": "Add", "output": "4"}]
+    rows[1]["history"] = []
     assert documents(load(rows, **options)) == [f"2+2=[4{END}]", f"Add\n\n[4{END}]"]
 
 
@@ -184,6 +187,12 @@ def test_a_huge_text_file_is_tokenised_in_parts(load, tmp_path, monkeypatch):
         ('{"messages": [{"role": "user"}]}', "message 1 has no content"),
         ('{"prompt": "a", "completion": "b", "image": "none.png"}', "no image file none.png"),
         ('{"prompt": "a", "completion": "b", "image": "a.jsonl"}', "reads only text"),
+        ('{"prompt": "a", "completion": "b", "image": "data:image/png;base64,AA"}', "an address"),
+        ('{"prompt": "<video>", "completion": "b", "videos": ["a.mp4"]}', "has a video"),
+        (
+            '{"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]}',
+            "tool_calls, which this model's chat template leaves out",
+        ),
         ('{"text": "caf\udce9"}', "not UTF-8"),
         ("[" * 100_000, "recursion"),
     ],
@@ -315,6 +324,8 @@ def test_images_are_placed_in_order_and_never_cut(folder, tmp_path):
     assert (
         read({"messages": chat("<image>a<image>", "b"), "images": ["2.png", "1.png"]}) == expected
     )
+    marked = [{"type": "text", "text": "<image>a<image>"}]
+    assert read({"messages": chat(marked, "b"), "images": ["2.png", "1.png"]}) == expected
     long = {"messages": chat("<image>a", "b", "<image>", "c"), "images": ["1.png", "50.png"]}
     assert read(long) == (f"|user\n#a{END}\n|assistant\n[b{END}]", ["1"])
     assert read({"prompt": "a", "completion": "b", "image": "1.png"}) == read(long)
