@@ -131,9 +131,9 @@ def finetune(
         )
         if lora_rank:
             brojax.save_lora(loaded, out / "adapter", base_model=model)
-            if int8:  # The merged model starts from the weights as they were before rounding.
+            if int8 or not on_cpu:  # Merge into the weights as they were before any rounding.
                 del loaded
-                loaded = brojax.load(model, dtype=dtype, mesh=devices)
+                loaded = brojax.load(model, dtype="float32" if on_cpu else None, mesh=devices)
                 brojax.load_lora(loaded, out / "adapter")
             brojax.merge_lora(loaded)
         brojax.save(loaded, out)
