@@ -62,6 +62,6 @@ CASES = [
         ],
         size={"layers": 30, "length": 256},
         toy={"layers": 1, "length": 16},
-        rounds=2,
+        rounds=1,
     ),
 ]

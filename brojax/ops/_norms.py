@@ -116,6 +116,8 @@ def _rms_norm_forward(x: Array, scale: Array | None, *, eps: float) -> tuple[Arr
 
 def _rms_norm_backward(saved: tuple, g: Array, *, eps: float) -> tuple[Array, ...]:
     x, scale = saved
+    # Or XLA reuses the forward's normalised x, and so keeps a second array of this size.
+    x, g = lax.optimization_barrier((x, g))
     r = _inverse_rms(x, eps)
     return _norm_backward(x * r, r, scale, g, _mean, centered=False)[:2]
 
