@@ -203,7 +203,7 @@ class LanguageModel(Pretrained):
 
     def _prompt_pieces(self, batch: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
         """Cut a prompt into `extend` calls whose shapes do not depend on its length."""
-        width = 64 if jax.default_backend() == "cpu" else 512
+        width = 32 if jax.default_backend() == "cpu" else 512
         length = batch["input_ids"].shape[1]
         for start in range(0, length, width):
             piece = {name: array[:, start : start + width] for name, array in batch.items()}
