@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import shutil
 import sys
@@ -9,47 +10,50 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.harness import all_cases
-from benchmarks.measure import Worker, measure
+from benchmarks.measure import Bench
 
 
-def main():
+def parse_arguments():
     has_gpu = shutil.which("nvidia-smi") and os.environ.get("JAX_PLATFORMS") != "cpu"
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("filters", nargs="*", help="run the cases whose name holds one of these")
     parser.add_argument("--platform", choices=["cpu", "gpu"], default="gpu" if has_gpu else "cpu")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has torch")
     parser.add_argument("--toy", action="store_true", help="only check that every case runs")
+    parser.add_argument("--minutes", type=float, help="stop after this long (on a GPU: 7.75)")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
-    if options.platform == "cpu":
-        os.environ["JAX_PLATFORMS"] = "cpu"
+    if not (peer_python := shutil.which(options.peer_python)):
+        parser.error(f"--peer-python: {options.peer_python} is not a program")
+    options.peer_python = str(Path(peer_python).absolute())
+    if options.minutes is None:
+        options.minutes = 7.75 if options.platform == "gpu" else math.inf
 
-    cases = [
+    platforms = {options.platform, "gpu"} if options.toy else {options.platform}
+    options.cases = [
         (module, case)
         for module, case in all_cases()
-        if any(text in case.name for text in options.filters or [""])
-        and (options.toy or case.platform == options.platform)
+        if case.platform in platforms and any(text in case.name for text in options.filters or [""])
     ]
-    if not cases:
+    if not options.cases:
         parser.error(f"no {options.platform} case matches {options.filters}")
-    peer_python = Path(shutil.which(options.peer_python) or options.peer_python).absolute()
-    toy_workers = {p: Worker(p) for p in (sys.executable, peer_python)} if options.toy else None
-    options.out.mkdir(parents=True, exist_ok=True)
-    rows, failures = [], 0
-    for module, case in cases:
-        print(case.name, file=sys.stderr)
-        try:
-            rows += measure(module, case, peer_python=peer_python, toy_workers=toy_workers)
-        except (RuntimeError, ValueError, OSError) as error:
-            failures += 1
-            print(f"FAILED {case.name}: {error}", file=sys.stderr)
-        (options.out / "results.json").write_text(json.dumps(rows, indent=1))
-    for worker in (toy_workers or {}).values():
-        worker.close()
+    return options
 
+
+def main():
+    options = parse_arguments()
+    options.out.mkdir(parents=True, exist_ok=True)
+    gpu, rows = options.platform == "gpu", []
+    bench = Bench(options.peer_python, gpu=gpu, toy=options.toy, seconds=60 * options.minutes)
+    for group in bench.groups(options.cases):
+        print(*(case.name for _, case in group), sep="\n", file=sys.stderr)
+        rows += bench.measure(group)
+        (options.out / "results.json").write_text(json.dumps(rows, indent=1))
+
+    report.print_failures(rows)
     report.print_table(rows)
     report.save_chart(rows, options.out / "ratios.png")
-    return 1 if failures else 0
+    return int(any(row["status"] in ("failed", "not run") for row in rows))
 
 
 if __name__ == "__main__":

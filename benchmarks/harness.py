@@ -1,7 +1,9 @@
 """What a benchmark case is made of."""
 
 import dataclasses
+import functools
 import importlib
+import os
 import pkgutil
 from collections.abc import Callable
 
@@ -10,9 +12,9 @@ from collections.abc import Callable
 class Contender:
     """`setup(**size)` builds the inputs and returns `run()`, which does the work once.
 
-    `run` waits for the work to end and returns a list of JAX, torch or NumPy arrays. Each
-    contender has a process of its own, so `setup` imports what it needs. `run.note`, if set, is
-    shown beside the figures.
+    `run` waits for the work to end and returns JAX, torch or NumPy arrays, in a list or lazily.
+    Each contender has a process of its own, so `setup` imports what it needs. `run.note`, if set,
+    is shown beside the figures. `run.launch`, if set, starts the work and does not wait.
     """
 
     name: str
@@ -30,10 +32,21 @@ class Case:
     size: dict
     toy: dict  # What --toy changes in `size`.
     platform: str = "cpu"  # A "gpu" case runs on a CPU only at toy size.
-    tolerance: float = 1e-3  # On norm(difference) / norm(result), for each array.
+    tolerance: float | tuple = 1e-3  # On norm(difference) / norm(result): of all arrays, or each.
     rounds: int = 5
     flops: Callable | None = None  # `flops(**size)`, to report a rate.
     bytes_moved: Callable | None = None  # Likewise.
+    jax_share: float | None = None  # For a case that fills a card: the part that is kept for JAX.
+
+
+def variant(name, setup, **changes):
+    """A contender that does other work than the first."""
+    return Contender(name, functools.partial(setup, **changes), compared=False)
+
+
+def using_gpu():
+    """The command sets this variable for every contender, whichever library it uses."""
+    return os.environ.get("JAX_PLATFORMS") == "cuda"
 
 
 def jitted(function, *args):
@@ -42,13 +55,19 @@ def jitted(function, *args):
 
     args = jax.device_put(args)
     compiled = jax.jit(function).lower(*args).compile()
-    return lambda: jax.tree.leaves(jax.block_until_ready(compiled(*args)))
+
+    def run():
+        return jax.tree.leaves(jax.block_until_ready(compiled(*args)))
+
+    run.launch = lambda: compiled(*args)
+    return run
 
 
 def all_cases():
     """Yield `(module name, case)`."""
     from benchmarks import cases
 
-    for module in pkgutil.iter_modules(cases.__path__, "benchmarks.cases."):
-        for case in importlib.import_module(module.name).CASES:
-            yield module.name, case
+    for module in pkgutil.walk_packages(cases.__path__, "benchmarks.cases."):
+        if not module.ispkg:
+            for case in importlib.import_module(module.name).CASES:
+                yield module.name, case

@@ -1,101 +1,155 @@
-"""Measures one case: starts its contenders, checks that they agree, and times them in turn."""
+"""Measures cases: sets their contenders up, checks that they agree, and times them in turn."""
 
+import collections
 import contextlib
-import json
-import os
+import dataclasses
+import itertools
 import statistics
-import subprocess
 import sys
 import tempfile
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-TIME_LIMIT = 900  # Seconds for one answer.
+from benchmarks.harness import Contender
+from benchmarks.process import Process
+
+LONGEST_WAIT = 900  # Seconds, for one answer.
+CASES_AT_ONCE = 4  # On a GPU.
 
 
-class Worker:
-    """A process that runs contenders. It starts when first asked, and again after a failure."""
+@dataclasses.dataclass
+class Entry:
+    """A contender under way. `row` gathers its figures."""
 
-    def __init__(self, python):
-        self.python, self.process = python, None
-        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    contender: Contender
+    process: Process
+    identity: dict  # By which a worker finds the contender.
+    results_file: Path
+    row: dict
 
-    def ask(self, **request):
-        self.process = self.process or subprocess.Popen(
-            [self.python, "-m", "benchmarks.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            text=True,
-            cwd=Path(__file__).parents[1],
-            env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-        )
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        watchdog = threading.Timer(TIME_LIMIT, self.process.kill)
-        watchdog.daemon = True
-        watchdog.start()
-        line = self.process.stdout.readline()
-        watchdog.cancel()
-        if line:
-            return json.loads(line)
-        self.close()
-        self.log.seek(0)
-        raise RuntimeError(f"{request['contender']} stopped:\n{self.log.read()[-2000:]}")
-
-    def close(self):
-        if self.process:
-            self.process.kill()
-            self.process.communicate()
-            self.process = None
+    @property
+    def running(self):
+        return self.row["status"] == "ok"
 
 
-def check_agreement(first_file, other_file, other, tolerance):
-    with np.load(first_file) as ours, np.load(other_file) as theirs:
-        for i, (a, b) in enumerate(zip(ours.values(), theirs.values(), strict=True)):
-            error = np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-30)
-            if not error <= tolerance:
-                raise RuntimeError(f"result {i} differs from {other}'s by {error:.2g}")
+class Bench:
+    def __init__(self, peer_python, *, gpu, toy, seconds):
+        self.peer_python, self.gpu, self.toy = peer_python, gpu, toy
+        self.deadline = time.monotonic() + seconds
+        self.longest_wait = min(LONGEST_WAIT, seconds / 2)  # One that hangs leaves time for others.
 
+    def groups(self, cases):
+        """Lists of cases to set up side by side, since compiling takes longer than timing."""
+        if self.toy:
+            return [cases]
+        most = CASES_AT_ONCE if self.gpu else 1
+        small = [(module, case) for module, case in cases if not case.jax_share]
+        large = [[(module, case)] for module, case in cases if case.jax_share]
+        return [small[start : start + most] for start in range(0, len(small), most)] + large
 
-def measure(module, case, *, peer_python, toy_workers=None):
-    """Return a row of figures for each contender.
+    def measure(self, group):
+        """Return a row for each contender. Nothing is timed until all of `group` is set up."""
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            by_case = list(self._entries(group, Path(folder)))
+            by_process = collections.defaultdict(list)
+            for entry in itertools.chain(*by_case):
+                by_process[entry.process].append(entry)
+            at_once = len(by_process) if self.gpu or self.toy else 1
+            pool = stack.enter_context(ThreadPoolExecutor(at_once))
+            for process in by_process:
+                stack.callback(process.close)
 
-    Each has a fresh process, so that its memory and threads are its own. At toy size, where
-    starting would take most of the time, they share `toy_workers`, a dict by interpreter.
-    """
-    toy = toy_workers is not None
-    size = case.size | case.toy if toy else case.size
-    rows, running = [], []
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for i, contender in enumerate(case.contenders):
-            python = peer_python if contender.peer else sys.executable
-            worker = (
-                toy_workers[python]
-                if toy
-                else stack.enter_context(contextlib.closing(Worker(python)))
-            )
-            row, file = {"case": case.name, "contender": contender.name}, folder / f"{i}.npz"
-            row |= worker.ask(**row, module=module, size=size, results_file=str(file))
-            rows.append(row)
-            if "missing" in row:
-                if i == 0:
-                    raise RuntimeError(row["missing"])
+            list(pool.map(self._set_up, by_process.values()))
+            for (_, case), entries in zip(group, by_case, strict=True):
+                check_agreement(entries, case.tolerance)
+                self._time(case, entries)
+        return [entry.row for entry in itertools.chain(*by_case)]
+
+    def _entries(self, group, folder):
+        """Each contender has a fresh process, so that its memory and its crashes are its own.
+
+        At toy size, where starting would take most of the time, the peers share one process and
+        the other contenders two.
+        """
+        shared = [self._process(peer) for peer in (False, False, True)]
+        for i, (module, case) in enumerate(group):
+            size, entries = case.size | case.toy if self.toy else case.size, []
+            for j, contender in enumerate(case.contenders):
+                if self.toy:
+                    process = shared[2 if contender.peer else i % 2]
+                else:
+                    process = self._process(contender.peer, case.jax_share)
+                names = {"case": case.name, "contender": contender.name}
+                identity, row = names | {"module": module, "size": size}, names | {"status": "ok"}
+                entries.append(Entry(contender, process, identity, folder / f"{i}-{j}.npz", row))
+            yield entries
+
+    def _process(self, peer, jax_share=None):
+        environment = {"JAX_PLATFORMS": "cuda" if self.gpu else "cpu"}
+        if self.gpu:
+            # JAX would take three quarters of the card, and it never gives memory back.
+            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true" if jax_share else "false"
+            environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(jax_share or 0.4)
+        elif self.toy:
+            environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+        return Process(self.peer_python if peer else sys.executable, environment)
+
+    def _ask(self, entry, action, **arguments):
+        seconds = min(self.longest_wait, self.deadline - time.monotonic())
+        return entry.process.ask([action, entry.identity, arguments], seconds)
+
+    def _set_up(self, entries):
+        for entry in entries:
+            entry.row |= self._ask(entry, "set_up", results_file=str(entry.results_file))
+
+    def _time(self, case, entries):
+        times = [[] for _ in entries]
+        for _ in range(1 if self.toy else case.rounds):
+            for entry, own in zip(entries, times, strict=True):
+                if entry.running:
+                    answer = self._ask(entry, "time_round", at_least=0 if self.toy else 0.1)
+                    own.append(answer.pop("seconds", None))
+                    entry.row |= answer
+
+        first = entries[0]
+        for entry, own in zip(entries, times, strict=True):
+            if not entry.running:
                 continue
-            running.append((contender, worker, row))
-            if i and contender.compared:
-                check_agreement(folder / "0.npz", file, contender.name, case.tolerance)
-        rounds = [
-            [worker.ask(contender=contender.name) for contender, worker, _ in running]
-            for _ in range(1 if toy else case.rounds)
-        ]
+            seconds = entry.row["seconds"] = statistics.median(own)
+            if first.running:
+                entry.row["ratio"] = seconds / first.row["seconds"]
+            for unit, count in [("GFLOP/s", case.flops), ("GB/s", case.bytes_moved)]:
+                if count and (entry.contender.compared or entry is first):
+                    rate = count(**entry.identity["size"]) / seconds / 1e9
+                    entry.row["rate"] = f"{rate:,.0f} {unit}"
 
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    for (contender, _, row), median in zip(running, medians, strict=True):
-        row |= {"seconds": median, "ratio": median / medians[0]}
-        for unit, count in [("GFLOP/s", case.flops), ("GB/s", case.bytes_moved)]:
-            if count and (contender.compared or row is rows[0]):
-                row["rate"] = f"{count(**size) / median / 1e9:.0f} {unit}"
-    return rows
+
+def check_agreement(entries, tolerance):
+    """Either side of a disagreement may be the wrong one, so both fail and neither is timed."""
+    first, *others = entries
+    if first.row["status"] == "missing":
+        first.row["status"] = "failed"
+    if not first.running:
+        return
+    for other in (other for other in others if other.running and other.contender.compared):
+        errors = other.row["differences"] = differences(first.results_file, other.results_file)
+        if not np.all(np.less_equal(errors, tolerance)):
+            shown = ", ".join(f"{error:.2g}" for error in errors)
+            names = f"{first.contender.name} and {other.contender.name}"
+            for entry in (first, other):
+                entry.row |= {"status": "failed", "reason": f"{names} differ by {shown}"}
+
+
+def differences(first_file, other_file):
+    """The relative difference of each result, or one of infinity if they do not pair up."""
+    with np.load(first_file) as first, np.load(other_file) as other:
+        ours, theirs = list(first.values()), list(other.values())
+    if [a.size for a in ours] != [b.size for b in theirs]:
+        return [np.inf]
+    return [
+        float(np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-30))
+        for a, b in zip(ours, theirs, strict=True)
+    ]

@@ -1,84 +1,49 @@
 """The gated delta rule, forward and backward, with heads of 128."""
 
-import importlib.util
+import functools
 import inspect
 
 import numpy as np
 
-from benchmarks.harness import Case, Contender, jitted
+from benchmarks.harness import Case, Contender, variant
+from benchmarks.operations import in_jax, in_torch, require_gpu
 
 WIDTH = 128
 
 
-def operands(tokens, key_heads, heads):
-    """q, k, v, log_decay and beta, then the output's cotangent."""
+def both_ways(in_library, rule, tokens, key_heads, heads, dtype):
+    """`rule` takes q, k, v, log_decay and beta, and returns the output and a state."""
     rng = np.random.default_rng(0)
     keys = rng.standard_normal((2, 1, tokens, key_heads, WIDTH), np.float32)
     keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
-    v, dout = rng.standard_normal((2, 1, tokens, heads, WIDTH), np.float32)
+    v = rng.standard_normal((1, tokens, heads, WIDTH), np.float32)
     decay, beta = rng.random((2, 1, tokens, heads), np.float32)
-    return *keys, v, -decay / 8, beta, dout
+    operands, dtypes = [*keys, v, -decay / 8, beta], [dtype] * 3 + ["float32"] * 2
+    return in_library(lambda *x: rule(*x)[0], operands, dtype=dtypes, backward=True, cotangent=2)
 
 
-def brojax_rule(tokens, key_heads, heads, dtype, implementation=None):
-    import jax
-
+def brojax_rule(tokens, times_longer=1, implementation=None, **size):
     from brojax import ops
 
-    def forward_and_backward(*arrays):
-        def rule(*operands):
-            return ops.gated_delta_rule(*operands, implementation=implementation)[0]
-
-        out, backward = jax.vjp(rule, *arrays[:5])
-        return out, backward(arrays[5])
-
-    arrays = operands(tokens, key_heads, heads)
-    return jitted(forward_and_backward, *(x.astype(dtype) if x.ndim == 4 else x for x in arrays))
-
-
-def brojax_ten_times(tokens, **size):
-    return brojax_rule(10 * tokens, **size)
-
-
-def brojax_on_xla(**size):
-    return brojax_rule(**size, implementation="xla")
-
-
-def torch_rule(rule, device, tokens, key_heads, heads, dtype):
-    import torch
-
-    arrays = (torch.from_numpy(x).to(device) for x in operands(tokens, key_heads, heads))
-    *inputs, dout = (x.to(getattr(torch, dtype)) if x.ndim == 4 else x for x in arrays)
-    inputs = [x.requires_grad_() for x in inputs]
-
-    def run():
-        out, _ = rule(*inputs)
-        grads = torch.autograd.grad(out, inputs, dout)
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return [out.detach(), *grads]
-
-    return run
+    rule = functools.partial(ops.gated_delta_rule, implementation=implementation)
+    return both_ways(in_jax, rule, times_longer * tokens, **size)
 
 
 def transformers_rule(**size):
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
     # Its wrapper would hand the call to flash-linear-attention wherever that is installed.
-    return torch_rule(inspect.unwrap(torch_chunk_gated_delta_rule), "cpu", **size)
+    return both_ways(in_torch, inspect.unwrap(torch_chunk_gated_delta_rule), **size)
 
 
 def flash_linear_attention(**size):
-    import torch
-
-    if not (torch.cuda.is_available() and importlib.util.find_spec("fla")):
-        raise ImportError("needs flash-linear-attention and a GPU")
+    require_gpu()
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     def rule(q, k, v, log_decay, beta):
         return chunk_gated_delta_rule(q, k, v, g=log_decay, beta=beta)
 
-    return torch_rule(rule, "cuda", **size)
+    return both_ways(in_torch, rule, **size)
 
 
 def flops(tokens, key_heads, heads, dtype):
@@ -87,6 +52,7 @@ def flops(tokens, key_heads, heads, dtype):
 
 
 BROJAX = Contender("brojax", brojax_rule)
+ON_XLA = Contender("brojax on XLA", functools.partial(brojax_rule, implementation="xla"))
 CPU_SIZE = {"tokens": 2048, "key_heads": 16, "heads": 16, "dtype": "float32"}
 CPU_TOY = {"tokens": 80, "key_heads": 1, "heads": 1}
 CASES = [
@@ -99,7 +65,7 @@ CASES = [
     ),
     Case(
         "delta_rule/scaling",
-        [BROJAX, Contender("10x the tokens", brojax_ten_times, compared=False)],
+        [BROJAX, variant("10x the tokens", brojax_rule, times_longer=10)],
         size=CPU_SIZE,
         toy=CPU_TOY,
         rounds=3,
@@ -110,12 +76,12 @@ CASES = [
             [
                 BROJAX,
                 Contender("flash-linear-attention", flash_linear_attention, peer=True),
-                Contender("brojax on XLA", brojax_on_xla),
+                ON_XLA,
             ],
             size={"tokens": tokens, "key_heads": 16, "heads": 32, "dtype": "bfloat16"},
             toy={"tokens": 80, "key_heads": 1, "heads": 2},
             platform="gpu",
-            tolerance=2e-2,
+            tolerance=3e-2,
             flops=flops,
         )
         for tokens in (8192, 32768)

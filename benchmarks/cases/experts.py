@@ -2,9 +2,9 @@
 
 import functools
 
-import numpy as np
-
-from benchmarks.harness import Case, Contender, jitted
+from benchmarks.harness import Case, Contender, jitted, variant
+from benchmarks.operations import normals
+from benchmarks.published import repeating_noise
 
 
 def with_gradients(build, tokens, width, dtype):
@@ -15,10 +15,11 @@ def with_gradients(build, tokens, width, dtype):
         y, backward = jax.vjp(lambda layer, x: layer(x), layer, x)
         return y, backward(g)
 
-    rng = np.random.default_rng(0)
     shapes = nnx.eval_shape(lambda: build(param_dtype=dtype, rngs=nnx.Rngs(0)))
-    layer = jax.tree.map(lambda w: rng.normal(0, 0.02, w.shape).astype(dtype), shapes)
-    return jitted(run, layer, *rng.standard_normal((2, tokens, width)).astype(dtype))
+    layer = jax.tree.map_with_path(
+        lambda path, w: repeating_noise(str(path), w.shape, 0.035, dtype=dtype), shapes
+    )
+    return jitted(run, layer, *normals((2, tokens, width))[0].astype(dtype))
 
 
 def experts(tokens, width, hidden, top_k, few, dtype, *, times):
@@ -45,7 +46,7 @@ def case(name, platform, **size):
     ]
     return Case(
         name,
-        [*contenders, Contender("dense MLP of equal arithmetic", dense, compared=False)],
+        [*contenders, variant("dense MLP of equal arithmetic", dense)],
         size=size,
         toy={"tokens": 64, "width": 16, "hidden": 16},
         platform=platform,

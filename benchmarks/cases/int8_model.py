@@ -3,36 +3,37 @@
 import functools
 from pydoc_data.topics import topics
 
-from benchmarks.cases.decoder import MODEL, load_ours, token_ids
+from benchmarks.cases.decoder import token_ids
 from benchmarks.harness import Case, Contender, jitted
+from benchmarks.published import SMOLLM2, smollm2
 
 
-def load(layers, int8):
+def load(toy, int8):
     import brojax
 
-    model = load_ours(layers)
+    model = smollm2(toy)
     if int8:
         brojax.quantize(model)
     return model
 
 
-def decoding(layers, new, int8):
+def decoding(toy, new, int8):
     import brojax
 
-    model = load(layers, int8)
+    model = load(toy, int8)
     batch = model.prepare(input_ids=token_ids(1, 16))
     return lambda: [brojax.generate(model, batch, max_new_tokens=new, stop_ids=())]
 
 
-def loss(layers, rows, length, int8):
+def loss(toy, rows, length, int8):
     """The loss on the starts of Python's help topics, and the bytes that the weights take."""
     import jax
 
     import brojax
 
-    model = load(layers, int8)
+    model = load(toy, int8)
     texts = [text for text in dict.fromkeys(topics.values()) if len(text) > 8 * length][:rows]
-    ids = brojax.load_processor(MODEL)(texts)["input_ids"][:, :length]
+    ids = brojax.load_processor(SMOLLM2)(texts)["input_ids"][:, :length]
     run = jitted(lambda model, ids: model.loss(ids, labels=ids), model, ids)
     run.note = f"loss {run()[0]:.4f}, {sum(x.nbytes for x in jax.tree.leaves(model)) / 1e6:.0f} MB"
     return run
@@ -49,16 +50,16 @@ CASES = [
     Case(
         "int8 smollm2/loss",
         contenders(loss, compared=True),
-        size={"layers": 30, "rows": 8, "length": 256},
-        toy={"layers": 1, "rows": 2, "length": 16},
+        size={"toy": False, "rows": 8, "length": 256},
+        toy={"toy": True, "rows": 2, "length": 16},
         tolerance=0.02,
         rounds=1,
     ),
     Case(
         "int8 smollm2/decode 64 tokens",
         contenders(decoding, compared=False),  # Rounded weights may choose other tokens.
-        size={"layers": 30, "new": 64},
-        toy={"layers": 1, "new": 2},
+        size={"toy": False, "new": 64},
+        toy={"toy": True, "new": 2},
         rounds=3,
     ),
 ]

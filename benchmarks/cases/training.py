@@ -6,8 +6,9 @@ import tempfile
 
 import numpy as np
 
-from benchmarks.cases.decoder import MODEL, load_ours, token_ids
-from benchmarks.harness import Case, Contender
+from benchmarks.cases.decoder import token_ids
+from benchmarks.harness import Case, Contender, variant
+from benchmarks.published import SMOLLM2, smollm2
 
 
 def first_batch(rows, times):
@@ -15,7 +16,7 @@ def first_batch(rows, times):
     import brojax
     from brojax.data import load_dataset
 
-    model, processor = load_ours(1), brojax.load_processor(MODEL)
+    model, processor = smollm2(toy=True), brojax.load_processor(SMOLLM2)
     file, rng = tempfile.NamedTemporaryFile("w", suffix=".jsonl"), np.random.default_rng(0)  # noqa: SIM115
     for _ in range(rows * times):
         question, answer = (
@@ -26,7 +27,7 @@ def first_batch(rows, times):
     return lambda: [load_dataset(file.name, processor, model, **options)(0)["input_ids"]]
 
 
-def adam_step(layers, length, lora_rank):
+def adam_step(toy, length, lora_rank):
     """The step that `train` takes, which would itself compile anew in every round."""
     import jax
     from flax import nnx
@@ -34,7 +35,7 @@ def adam_step(layers, length, lora_rank):
     import brojax
     from brojax.training._step import Learner
 
-    model, ids = load_ours(layers), token_ids(1, length)
+    model, ids = smollm2(toy), token_ids(1, length)
     if lora_rank:
         brojax.add_lora(model, rank=lora_rank, rngs=nnx.Rngs(0))
     options = {"loss_fn": None, "trainable": nnx.Param, "mesh": None, "clip_norm": 1, "remat": True}
@@ -48,7 +49,7 @@ CASES = [
         "training/time to the first batch",
         [
             Contender("1,000 rows", functools.partial(first_batch, times=1)),
-            Contender("10,000 rows", functools.partial(first_batch, times=10), compared=False),
+            variant("10,000 rows", first_batch, times=10),
         ],
         size={"rows": 1000},
         toy={"rows": 10},
@@ -60,8 +61,8 @@ CASES = [
             Contender("LoRA, rank 8", functools.partial(adam_step, lora_rank=8)),
             Contender("all weights", functools.partial(adam_step, lora_rank=None)),
         ],
-        size={"layers": 30, "length": 256},
-        toy={"layers": 1, "length": 16},
+        size={"toy": False, "length": 256},
+        toy={"toy": True, "length": 16},
         rounds=1,
     ),
 ]
