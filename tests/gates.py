@@ -15,6 +15,7 @@ from jax.experimental import topologies
 
 from brojax import _compat
 from brojax.pallas._interpreter import interpreting
+from tests.pallas.structure import Structure, structures
 
 H100 = """
 platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
@@ -85,6 +86,13 @@ class Kernel:
     shared_bytes: int
     wgmmas: int
     serialised: list[str]  # ptxas's warnings that it made wgmmas wait for each other.
+    structure: Structure
+
+    @property
+    def resident(self):
+        """How many of its blocks fit on one multiprocessor. Each costs 1 KiB more than it asks."""
+        by_registers = 65536 // (128 * self.structure.warpgroups * 8 * -(-self.registers // 8))
+        return min(by_registers, 233472 // (self.shared_bytes + 1024))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,24 +127,49 @@ def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):
     # Mosaic takes its architecture from the default device.
     with jax.default_device(mesh.devices.flat[0]):
         with _compat.lowered_kernels() as lowered:
-            program = _jit_afresh(function).lower(*operands)
+            traced = _jit_afresh(function).trace(*operands)
+            program = traced.lower()
         with _compiler_output() as output:
             hlo = program.compile().as_text()
-    return Compiled([_read_report(output[0], *kernel) for kernel in lowered], hlo)
+    found = structures(traced.jaxpr.jaxpr)
+    return Compiled([_read_report(output[0], *kernel, found[kernel[0]]) for kernel in lowered], hlo)
+
+
+def assert_sound(kernels, case, *, blocks=128, spilled_bytes=0):
+    """What the compile gate asks of kernels on tiles. Prints their rows for docs/kernels.md."""
+    assert kernels
+    for kernel in kernels:
+        print_row(kernel, case)
+        assert kernel.wgmmas, kernel
+        assert not kernel.structure.loops_without_wgmma, kernel
+        assert not kernel.serialised, kernel
+        # A kernel with no loop hides its loads behind the other blocks of its multiprocessor.
+        assert all(kernel.structure.overlapped or [kernel.resident > 1]), kernel
+        assert kernel.spilled_bytes <= spilled_bytes, kernel
+        assert kernel.structure.blocks >= blocks, kernel
+        if kernel.structure.warpgroups == 3:
+            # With fewer at launch, the workers would wait for ever for their extra registers.
+            assert kernel.registers == 168, kernel
+
+
+def print_row(kernel, case):
+    name, kibibytes = kernel.name.rpartition("_")[2], -(-kernel.shared_bytes // 1024)
+    usage = kernel.registers, kibibytes, kernel.spilled_bytes, kernel.structure.blocks
+    print("\n", case, f"`{name}`", kernel.structure.warpgroups, *usage, sep=" | ", end=" |")
 
 
 def _jit_afresh(function):
     return jax.jit(lambda *operands: function(*operands))
 
 
-def _read_report(output, name, entry, shared_bytes):
+def _read_report(output, name, entry, shared_bytes, structure):
     ptx = re.search(rf"\.entry {entry}\(.*?^\$L__func_end", output, re.DOTALL | re.MULTILINE)
     usage = re.search(rf"for {entry}\s.*?(\d+) bytes spill stores.*?Used (\d+)", output, re.DOTALL)
     assert ptx, f"the compiler printed nothing for {name}"
     warnings = re.findall(rf"Potential Performance Loss.*'{entry}'.*", output)
     warnings += re.findall(r"'setmaxnreg' ignored.*", output)  # These name no kernel.
     wgmmas = ptx[0].count("wgmma.mma_async")
-    return Kernel(name, int(usage[2]), int(usage[1]), shared_bytes, wgmmas, warnings)
+    return Kernel(name, int(usage[2]), int(usage[1]), shared_bytes, wgmmas, warnings, structure)
 
 
 @contextlib.contextmanager

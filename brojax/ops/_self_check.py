@@ -11,6 +11,7 @@ import numpy as np
 from brojax import ops
 
 TOLERANCE = 0.02  # On norm(error) / norm(reference). Rounding to bfloat16 gives about 0.004.
+_HEADS = 36  # Enough that attention has two workers in a block, as it does in training.
 
 
 class Trial(NamedTuple):
@@ -88,16 +89,16 @@ def _delta_rule(op: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     return op(q, k / 16, v, log_decay, beta, initial_state=state, **options)
 
 
-def _heads(length: int, size: int) -> tuple[tuple[int, ...], ...]:
-    return (1, length, 2, size), (1, length, 1, size), (1, length, 1, size)
+def _heads(length: int, size: int, heads: int = _HEADS) -> tuple[tuple[int, ...], ...]:
+    return (1, length, heads, size), *[(1, length, heads // 2, size)] * 2
 
 
 def _grid(rows: int, columns: int, size: int) -> tuple[tuple[int, ...], ...]:
-    return *[(1, rows, columns, 1, size)] * 3, (2 * rows - 1, size), (2 * columns - 1, size)
+    return *[(1, rows, columns, _HEADS, size)] * 3, (2 * rows - 1, size), (2 * columns - 1, size)
 
 
 def _recurrence(length: int) -> tuple[tuple[int, ...], ...]:
-    values, keys, _ = _heads(length, 128)
+    values, keys, _ = _heads(length, 128, heads=2)
     return keys, keys, values, (1, length, 2), (1, length, 2), (1, 2, 128, 128)
 
 
@@ -108,9 +109,10 @@ def _causal(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
 # Long enough for every pipeline to wrap round, and no multiple of a tile.
 TRIALS = (
     *(Trial(f"causal attention, head size {d}", _causal, _heads(700, d)) for d in (64, 128, 256)),
+    Trial("causal attention on few heads", _causal, _heads(700, 256, heads=2)),
     Trial("packed, windowed and masked attention", _packed, _heads(300, 128)),
-    Trial("attention with a bias and a softcap", _biased, (*_heads(200, 64), (1, 2, 200, 200))),
-    Trial("varlen attention", _varlen, ((300, 2, 80),) * 3),
+    Trial("attention with a bias and a softcap", _biased, (*_heads(200, 64), (1, 1, 200, 200))),
+    Trial("varlen attention", _varlen, ((300, _HEADS, 80),) * 3),
     Trial("decode attention", _decode, ((2, 1, 4, 128), (2, 1024, 1, 128), (2, 1024, 1, 128))),
     Trial("rel-pos attention, windowed", _rel_pos, _grid(14, 14, 80)),
     Trial("rel-pos attention, global", _rel_pos, _grid(8, 64, 64)),

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from brojax.pallas._interpreter import interpreting
 from brojax.pallas._launch import index_along
-from brojax.pallas._tiles import Ref
+from brojax.pallas._tiles import Ref, unhoisted
 
 
 class Ring(NamedTuple):
@@ -38,12 +38,22 @@ class Ring(NamedTuple):
 
     def wait(self, step: jax.Array) -> dict[str, Ref]:
         """This step's tiles, once they have arrived."""
-        slot = self._slot(step)
-        plgpu.barrier_wait(self.filled.at[slot])
+        plgpu.barrier_wait(self.filled.at[self._slot(step)])
+        return self.tiles(step)
+
+    def tiles(self, step: jax.Array) -> dict[str, Ref]:
+        """The tiles of a step that has been waited for."""
+        slot = unhoisted(self._slot(step))
         return {name: buffer.at[slot] for name, buffer in self.buffers.items()}
 
-    def release(self, step: jax.Array) -> None:
-        """Each thread arrives for itself, so no warp gives away a tile that another still reads."""
+    def release(self, step: jax.Array, *, after_loads: bool = False) -> None:
+        """Each thread arrives for itself, so no warp gives away a tile that another still reads.
+
+        Pass `after_loads` if anything but a wgmma has read the tiles: only a fence puts those
+        reads before the next copy.
+        """
+        if after_loads:
+            plgpu.commit_smem()
         plgpu.barrier_arrive(self.released.at[self._slot(step)])
 
     def drain(self, steps: jax.Array) -> None:

@@ -4,7 +4,7 @@ A register tile is [64·m, 8·n], in the layout of a wgmma's result. A vector ha
 row of a tile or one for each column, and cannot change from one kind to the other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -93,7 +93,30 @@ def per_column(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 def load(ref: Ref, layout: Any = TILE) -> jax.Array:
     """Read untiled shared or global memory as a `TILE`, or a `PER_ROW` or `PER_COLUMN` vector."""
-    return plgpu.load(ref, layout=layout, optimized=False)
+    # Inside `shard_map`, JAX 0.11 types a loaded value as varying and no computed one, and a loop's
+    # carry must keep its type. The compiler drops the product.
+    return 1 * plgpu.load(ref, layout=layout, optimized=False)
+
+
+def unhoisted(index: jax.Array | int) -> jax.Array:
+    """An index whose addresses are worked out here, each time round a loop.
+
+    The compiler would otherwise work out every wgmma's addresses ahead of the loop, and spill them.
+    """
+    return lax.optimization_barrier(jnp.int32(index))
+
+
+def fetch(copies: Iterable[tuple[Ref, Ref]], barrier: Ref) -> None:
+    """Start copies from global memory, which arrive on `barrier` once each."""
+    for source, destination in copies:
+        plgpu.copy_gmem_to_smem(source, destination, barrier)
+
+
+def send(*copies: tuple[Ref, Ref]) -> None:
+    """Start copies of what was just stored in shared memory. The caller waits for them."""
+    plgpu.commit_smem()
+    for source, destination in copies:
+        plgpu.copy_smem_to_gmem(source, destination)
 
 
 def store(value: jax.Array, staging: Ref, destination: Ref) -> None:
@@ -105,7 +128,5 @@ def store_all(*stores: tuple[jax.Array, Ref, Ref]) -> None:
     """`store` several values at once, each through a buffer of its own."""
     for value, staging, _ in stores:
         staging[...] = value.astype(staging.dtype)
-    plgpu.commit_smem()
-    for _, staging, destination in stores:
-        plgpu.copy_smem_to_gmem(staging, destination)
+    send(*((staging, destination) for _, staging, destination in stores))
     plgpu.wait_smem_to_gmem(0)

@@ -55,6 +55,12 @@ CASES = {
     "14 x 14 grid": operands(1, 196, 196, 1, 1, 80, grid=(14, 14)),
     "3 x 37 grid": operands(1, 111, 111, 2, 2, 64, grid=(3, 37), dtype=jnp.float16),
 }
+# The other cases get a card so small that they have two workers in a block, as real shapes do.
+ON_A_WHOLE_CARD = ("window over a longer past", "bias for each key")
+
+
+def shrink_the_card(monkeypatch, multiprocessors=0):
+    monkeypatch.setattr("brojax.pallas.attention._limits.MULTIPROCESSORS", multiprocessors)
 
 
 def assert_right(results, expected):
@@ -65,7 +71,9 @@ def assert_right(results, expected):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_forward_and_backward(name):
+def test_forward_and_backward(name, monkeypatch):
+    if name not in ON_A_WHOLE_CARD:
+        shrink_the_card(monkeypatch)
     case = CASES[name]
     results = gates.interpret(forward_and_backward, *case)
     assert_right(results, reference(*case))
@@ -78,7 +86,7 @@ def test_forward_and_backward(name):
 
 
 def test_one_block_sums_a_group_of_heads_when_the_card_is_full(monkeypatch):
-    monkeypatch.setattr("brojax.pallas.attention._dkv.MULTIPROCESSORS", 1)
+    shrink_the_card(monkeypatch)
     case = operands(1, 72, 24, 4, 1, 128, dtype=jnp.float16)
     assert_right(gates.interpret(forward_and_backward, *case), reference(*case))
     assert "attention_dkv" in gates.lower(forward_and_backward, *case)
@@ -96,7 +104,7 @@ def test_hidden_keys_reach_no_result():
 
 @pytest.mark.parametrize(("size", "multiprocessors"), [(80, 8), (256, 1)])
 def test_decode_reads_only_the_filled_cache(size, multiprocessors, monkeypatch):
-    monkeypatch.setattr("brojax.pallas.attention._decode.MULTIPROCESSORS", multiprocessors)
+    shrink_the_card(monkeypatch, multiprocessors)
     last = np.array([[297, 298, 299], [-1, 0, 1]])
     mask = np.arange(520) >= np.array([[3], [0]])
     case = operands(2, 3, 520, 4, 2, size, bounds=(0, last), key_mask=mask, softcap=3.0)

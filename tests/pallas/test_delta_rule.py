@@ -8,14 +8,11 @@ from jax.sharding import AxisType
 
 from brojax import ops
 from tests import gates
-from tests.ops.delta_rule.reference import inputs, token_by_token
+from tests.ops.delta_rule.reference import differentiate, inputs, token_by_token
 from tests.support import MESH_MODES, assert_close
 
-BACKWARD = {f"delta_rule_{stage}" for stage in ("pairs", "replay", "reverse", "gradients")}
-CHUNKED = BACKWARD | {"delta_rule_forward"}
-# The compiler hoists the masks and wgmma addresses out of the loop over a group's heads. The few
-# that it spills are read once for each head, outside the inner loop.
-SPILL_BUDGET = {"delta_rule_gradients": 128}
+SERIAL = {"delta_rule_forward": 1, "delta_rule_backward": 2}  # With their numbers of passes.
+CHUNKED = {"delta_rule_pairs", "delta_rule_gradients", *SERIAL}
 
 
 def shapes(length, heads, *, batch=1, key_heads=16, dk=128, dv=128, dtype=jnp.bfloat16):
@@ -52,6 +49,17 @@ def test_under_vmap_and_checkpoint():
     rows = [x[:, None] for x in list(case.values())[:5]]
     stacked = gates.interpret(jax.vmap(lambda *x: train(*x, function=jax.checkpoint(rule))), *rows)
     assert_near_the_loop(case, *jax.tree.map(lambda x: np.asarray(x)[:, 0], stacked))
+
+
+@pytest.mark.kernel
+def test_the_decays_gradient_on_a_repeated_key():
+    """Each write undoes the last, so the terms of this gradient nearly cancel."""
+    case = inputs(64, heads=1, dtype=jnp.bfloat16)
+    case["q"][:] = case["k"][:] = 0.25
+    case["beta"][:], case["log_decay"][:] = 1, 0
+    with gates.interpreter():
+        actual = differentiate(ops.gated_delta_rule, implementation="pallas")(**case)
+    assert_close(actual, dict(sorted(token_by_token(**case).items())), 1e-2)
 
 
 @pytest.mark.kernel
@@ -94,23 +102,25 @@ def test_lowers_with_x64_enabled():
 
 @pytest.mark.compile
 @pytest.mark.parametrize(
-    "operands",
-    [shapes(8192, 32), shapes(32768, 16), shapes(8192, 48, dtype=jnp.float16)],
-    ids=["32 heads", "16 heads", "48 heads in float16"],
+    ("length", "heads", "dtype"),
+    [(8192, 32, "bfloat16"), (32768, 16, "bfloat16"), (8192, 48, "float16")],
 )
-def test_compiles_to_wgmmas_that_are_not_serialised(operands):
-    kernels = gates.compile_for_h100(train, *operands).kernels
+def test_training_compiles(length, heads, dtype):
+    kernels = gates.compile_for_h100(train, *shapes(length, heads, dtype=dtype)).kernels
     assert {kernel.name for kernel in kernels} == CHUNKED
-    for kernel in kernels:
-        assert kernel.wgmmas, kernel
-        assert not kernel.serialised, kernel
-        assert kernel.spilled_bytes <= SPILL_BUDGET.get(kernel.name, 0), kernel
+    for name, kernel in {kernel.name: kernel for kernel in kernels}.items():
+        # A pass has a block for each 64 of a head's 128 columns, and a wgmma takes no fewer.
+        blocks = SERIAL[name] * 2 * heads if name in SERIAL else 132
+        gates.assert_sound([kernel], f"{heads} value heads, {length >> 10}k", blocks=blocks)
 
 
 @pytest.mark.compile
-def test_the_step_compiles_without_spills():
+def test_the_step_compiles():
+    """It multiplies a float32 state by vectors, so it has no use for a wgmma."""
     (kernel,) = gates.compile_for_h100(step, *shapes(1, 32)).kernels
+    gates.print_row(kernel, "32 value heads")
     assert (kernel.name, kernel.spilled_bytes) == ("delta_rule_step", 0)
+    assert kernel.structure.blocks >= 128
 
 
 @pytest.mark.compile

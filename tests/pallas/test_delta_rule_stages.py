@@ -94,15 +94,11 @@ def test_forward_pass(kernels, twin):
     assert_close(results, (twin.out, twin.last), TOLERANCE)
 
 
-def test_replay_pass(kernels, twin):
-    results = gates.interpret(kernels.replay_pass, twin.operands, twin.state.mT)
-    assert_close(results, (twin.written, twin.states), TOLERANCE)
-
-
-def test_reverse_pass(kernels, twin):
-    operands = twin.operands._replace(values=twin.dout)
-    results = interpret(kernels.reverse_pass, operands, twin.dstate.mT)
-    assert_close(results, (twin.dtarget, twin.dfirst, twin.dnext), TOLERANCE)
+def test_backward_passes(kernels, twin):
+    operands = twin.operands, twin.state.mT, twin.dout, twin.dstate.mT
+    replay, reverse = interpret(kernels.backward_passes, *operands)
+    assert_close(replay, (twin.written, twin.last, twin.states), TOLERANCE)
+    assert_close(reverse, (twin.dtarget, twin.dfirst, twin.dnext), TOLERANCE)
 
 
 def test_chunk_gradients(kernels, twin):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import AxisType
 
@@ -13,6 +14,7 @@ from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._sharding import per_shard
 from tests import gates
+from tests.pallas.structure import structures
 from tests.support import assert_close, normal
 
 
@@ -71,6 +73,26 @@ def test_a_kernel_runs_on_each_devices_share(mode):
     out = gates.interpret(function, jax.device_put(X, jax.NamedSharding(mesh, jax.P("data"))))
     assert out.addressable_shards[0].data.shape == (1, 64, 64)
     assert_close(out, EXPECTED)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("slots", "wgmma"), [(1, True), (2, True), (2, False)])
+def test_a_loop_that_stalls_or_has_no_wgmma_is_caught(slots, wgmma):
+    def body(x_ref, _, scratch):
+        tiles, ready = scratch
+
+        @pl.loop(0, 4)
+        def _(step):
+            ahead, tile = (step + slots - 1) % slots, tiles.at[step % slots]
+            _tiles.fetch([(x_ref.at[0], tiles.at[ahead])], ready.at[ahead])
+            plgpu.barrier_wait(ready.at[step % slots])
+            product = _tiles.matmul(tile, tile) if wgmma else tile[...] * tile[...]
+            tile[...] = product.astype(tile.dtype)
+
+    scratch = _tiles.tiled(slots, 64, 64, dtype=X.dtype), plgpu.Barrier(num_barriers=slots)
+    out = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    traced = jax.make_jaxpr(lambda x: launch(body, x, out, scratch, name="loop", grid={"b": 3}))(X)
+    assert structures(traced.jaxpr) == {"loop": (3, 1, int(not wgmma), [slots > 1])}
 
 
 @pytest.mark.compile

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from brojax.ops._delta_rule import stages
 from brojax.pallas import delta_rule as kernels
+from brojax.pallas._padding import crop, pad
 from brojax.pallas._sharding import per_shard
 from brojax.pallas.delta_rule import CHUNK
 
@@ -39,7 +39,7 @@ def forward(*operands: Array, scale: float) -> tuple[Array, Array]:
     _, _, v, _, _, state = operands
     chunks, first_state = _prepare(*operands, scale=scale)
     out, last_state = kernels.forward_pass(chunks, first_state, scale=scale)
-    return _crop(out, v), _crop(last_state.mT, state)
+    return crop(out, v), crop(last_state.mT, state)
 
 
 @_on_each_device(_OPERANDS + _RESULTS, _OPERANDS)
@@ -48,11 +48,12 @@ def backward(*arrays: Array, scale: float) -> tuple[Array, ...]:
     *operands, dout, dlast = arrays
     dout, dlast = _pad(dout, 1, 3), _pad(dlast, 2, 3).mT
     chunks, first_state = _prepare(*operands, scale=scale)
-    written, states = kernels.replay_pass(chunks, first_state)
-    dtarget, dfirst, dnext = kernels.reverse_pass(chunks._replace(values=dout), dlast, scale=scale)
+    (written, _, states), (dtarget, dfirst, dnext) = kernels.backward_passes(
+        chunks, first_state, dout, dlast, scale=scale
+    )
     head = kernels.Head(chunks.gates, chunks.values, written, dout, dtarget, states, dnext)
     grads = kernels.chunk_gradients(chunks.q, chunks.k, head, scale=scale)
-    return tuple(map(_crop, (*grads, dfirst.mT), operands))
+    return tuple(map(crop, (*grads, dfirst.mT), operands))
 
 
 @_on_each_device(_OPERANDS, _RESULTS)
@@ -61,7 +62,7 @@ def recur(*operands: Array, scale: float) -> tuple[Array, Array]:
     q, k, v, log_decay, beta, state = operands
     padded = _pad(q, 3), _pad(k, 3), _pad(v, 3), log_decay, beta, _pad(state, 2, 3)
     out, last_state = kernels.recur(*padded, scale=scale)
-    return _crop(out, v), _crop(last_state, state)
+    return crop(out, v), crop(last_state, state)
 
 
 def gate_table(
@@ -85,8 +86,4 @@ def _prepare(
 
 def _pad(x: Array, *axes: int) -> Array:
     """Zeros, as tokens or as channels, change no result."""
-    return jnp.pad(x, [(0, -size % CHUNK if i in axes else 0) for i, size in enumerate(x.shape)])
-
-
-def _crop(x: Array, like: Array) -> Array:
-    return lax.slice(x, (0,) * x.ndim, like.shape)
+    return pad(x, dict.fromkeys(axes, CHUNK))

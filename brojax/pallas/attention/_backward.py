@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring, Visibility
+from brojax.pallas._padding import crop
 from brojax.pallas._sharding import per_shard
 from brojax.pallas.attention._dbias import bias_gradient
 from brojax.pallas.attention._dkv import key_gradients
 from brojax.pallas.attention._dq import query_gradients
-from brojax.pallas.attention._problem import OPERAND_AXES, crop, prepare, with_cotangent
+from brojax.pallas.attention._problem import OPERAND_AXES, prepare, with_cotangent
 
 
 def backward(

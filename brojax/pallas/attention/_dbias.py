@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from brojax.pallas import _tiles
@@ -73,8 +72,7 @@ def _kernel(
         centred = block.centred_weight_gradients(tiles)
         scores, centred = block.mask(block.scores(tiles)[0], centred)
         total += block.weights(tiles, scores) * centred
-        plgpu.commit_smem()  # Orders the plain reads of the vectors before the next copy.
-        ring.release(step)
+        ring.release(step, after_loads=True)
         return total
 
     def compute(worker: jax.Array) -> None:

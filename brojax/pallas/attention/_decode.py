@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from brojax._attention_spec import Scoring, Visibility
 from brojax.pallas._sharding import per_shard
 from brojax.pallas.attention._forward import attend
-from brojax.pallas.attention._limits import MULTIPROCESSORS
+from brojax.pallas.attention._limits import cache_splits
 from brojax.pallas.attention._problem import OPERAND_AXES, prepare
 
 
@@ -41,7 +41,7 @@ def _decode(
     problem = prepare(rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring)
 
     keys = problem.tiling.decode_keys
-    splits = max(1, min(MULTIPROCESSORS // (batch * key_heads), pl.cdiv(k.shape[1], keys)))
+    splits = cache_splits(pl.cdiv(k.shape[1], keys), batch * key_heads)
     slots = 3 if size <= 128 else 2
     out, lse = attend(problem, "attention_decode", keys=keys, workers=1, slots=slots, splits=splits)
     out = out[:, : group * length, :, :size].reshape(batch, splits, group, length, key_heads, size)

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._pipeline import Ring, specialise
 from brojax.pallas._tiles import Ref
+from brojax.pallas.attention import _limits
 from brojax.pallas.attention._block import Block, span
-from brojax.pallas.attention._limits import MULTIPROCESSORS, ROWS, WORKERS
+from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
 from brojax.pallas.attention._schedule import Schedule, classify, grid
 
@@ -33,26 +33,26 @@ def key_gradients(problem: Problem) -> dict[str, jax.Array]:
 def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
     batch, length, key_heads, size = problem.k.shape
     queries = problem.tiling.dkv_queries
-    schedule = Schedule.along_last_axis(classify(problem, queries, WORKERS * ROWS).mT)
-    key_blocks = schedule.count.shape[1]
-    parts = _parts_of_a_group(problem.group, batch * key_heads * key_blocks)
+    parts = _limits.parts_of_a_group(problem.group, length, batch * key_heads)
+    workers = _limits.workers(length, batch * key_heads * parts)
+    schedule = Schedule.along_last_axis(classify(problem, queries, workers * ROWS).mT)
     output = jax.ShapeDtypeStruct((batch, length, key_heads * parts, size), problem.k.dtype)
     owned, streamed = (("v",), ("delta",)) if "k" in wanted else ((), ())
     scratch = (
-        Ring.scratch(1, **problem.buffers(WORKERS, ROWS, "k", "grid_cells", *owned)),
-        Ring.scratch(WORKERS, **problem.buffers(2, queries, "q", "grid_bias", "lse")),
+        Ring.scratch(1, **problem.buffers(workers, ROWS, "k", "grid_cells", *owned)),
+        Ring.scratch(workers, **problem.buffers(2, queries, "q", "grid_bias", "lse")),
         Ring.scratch(
-            WORKERS, **problem.buffers(1 if wanted == "k" else 2, queries, "g", *streamed)
+            workers, **problem.buffers(1 if wanted == "k" else 2, queries, "g", *streamed)
         ),
     )
     gradients = launch(
-        functools.partial(_kernel, heads=problem.group // parts),
+        functools.partial(_kernel, heads=problem.group // parts, workers=workers),
         (problem, schedule),
         dict.fromkeys(wanted, output),
         scratch,
         name=f"attention_d{wanted}",
-        grid=grid(batch, key_heads * parts, key_blocks, streamed=problem.q),
-        warpgroups=WORKERS + 1,
+        grid=grid(batch, key_heads * parts, schedule.count.shape[1], streamed=problem.q),
+        warpgroups=workers + 1,
     )
     if parts == 1:
         return gradients
@@ -60,13 +60,7 @@ def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
     return {name: x.reshape(shape).sum(3, jnp.float32) for name, x in gradients.items()}
 
 
-def _parts_of_a_group(group: int, blocks: int) -> int:
-    """One block sums over a whole group of query heads, unless that leaves the card idle."""
-    enough = (n for n in range(1, group) if group % n == 0 and n * blocks >= 2 * MULTIPROCESSORS)
-    return next(enough, group)
-
-
-def _kernel(inputs: Any, outputs: Any, scratch: Any, *, heads: int) -> None:
+def _kernel(inputs: Any, outputs: Any, scratch: Any, *, heads: int, workers: int) -> None:
     problem, schedule = inputs
     owned, query_ring, cotangent_ring = scratch
     batch, part, key_block = index_along("batch"), index_along("head"), index_along("block")
@@ -84,18 +78,17 @@ def _kernel(inputs: Any, outputs: Any, scratch: Any, *, heads: int) -> None:
         return functools.partial(problem.tile, batch=batch, head=head, span=queries)
 
     def compute(worker: jax.Array) -> None:
-        keys = span(key_block * WORKERS + worker, ROWS)
+        keys = span(key_block * workers + worker, ROWS)
         owned.fill(worker, lambda name: problem.tile(name, batch, part * heads, keys))
         ours = owned.wait(worker)
 
         def visit(step: jax.Array, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
             head, queries, needs_mask = place(step)
             block = Block(problem, batch, head, queries, keys, needs_mask, transposed=True)
-            tiles = ours | cotangent_ring.wait(step)
+            tiles = owned.tiles(worker) | cotangent_ring.wait(step)
             centred = [block.centred_weight_gradients(tiles)] if "k" in sums else []
             if "v" not in sums:
-                plgpu.commit_smem()  # Orders the plain reads of the vectors before the next copy.
-                cotangent_ring.release(step)
+                cotangent_ring.release(step, after_loads=True)
             tiles |= query_ring.wait(step)
             scores, slope = block.scores(tiles)
             scores, *centred = block.mask(
@@ -109,10 +102,9 @@ def _kernel(inputs: Any, outputs: Any, scratch: Any, *, heads: int) -> None:
                 new["v"] = _tiles.matmul(weights, tiles["g"], add_to=sums["v"], only_copied=True)
             if "k" in sums:  # dk = scale·dSᵀ q
                 new["k"] = _tiles.matmul(ds[0], tiles["q"], add_to=sums["k"], only_copied=True)
-            plgpu.commit_smem()  # Orders the plain reads of the vectors before the next copy.
+            query_ring.release(step, after_loads=True)
             if "v" in sums:
-                cotangent_ring.release(step)
-            query_ring.release(step)
+                cotangent_ring.release(step)  # The one fence serves both rings.
             return new
 
         zeros = {name: _tiles.full(ours["k"].shape, 0.0) for name in outputs}
@@ -126,4 +118,4 @@ def _kernel(inputs: Any, outputs: Any, scratch: Any, *, heads: int) -> None:
             )
         )
 
-    specialise(WORKERS, (cotangent_ring, query_ring), steps, sources, compute)
+    specialise(workers, (cotangent_ring, query_ring), steps, sources, compute)

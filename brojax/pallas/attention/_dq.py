@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.experimental import pallas as pl
 
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._pipeline import Ring, specialise
 from brojax.pallas._tiles import Ref
 from brojax.pallas.attention._block import Block, span
-from brojax.pallas.attention._limits import ROWS, WORKERS
+from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
 from brojax.pallas.attention._schedule import Schedule, classify, grid
 
@@ -23,48 +24,53 @@ _PARTNERS = {"q": "k", "grid_bias": "grid_cells"}
 def query_gradients(problem: Problem) -> dict[str, jax.Array]:
     """Padded gradients, by their operands' names."""
     batch, _, heads, size = problem.q.shape
-    keys = problem.tiling.dq_keys
-    schedule = Schedule.along_last_axis(classify(problem, WORKERS * ROWS, keys))
-    operands = {name: getattr(problem, name) for name in _PARTNERS}
-    outputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    keys, workers = problem.tiling.dq_keys, problem.query_workers
+    schedule = Schedule.along_last_axis(classify(problem, workers * ROWS, keys))
+    outputs = {
+        name: jax.ShapeDtypeStruct(x.shape, x.dtype)
+        for name in _PARTNERS
+        if (x := getattr(problem, name)) is not None
+    }
     scratch = (
-        Ring.scratch(1, **problem.buffers(WORKERS, ROWS, "q", "grid_bias", "g", "lse", "delta")),
-        Ring.scratch(WORKERS, **problem.buffers(2, keys, "k", "grid_cells")),
-        Ring.scratch(WORKERS, **problem.buffers(2 if size <= 128 else 1, keys, "v")),
+        Ring.scratch(1, **problem.buffers(workers, ROWS, "q", "grid_bias", "g", "lse", "delta")),
+        Ring.scratch(workers, **problem.buffers(2, keys, "k", "grid_cells")),
+        Ring.scratch(workers, **problem.buffers(2 if size <= 128 else 1, keys, "v")),
     )
     return launch(
         _kernel,
         (problem, schedule),
-        {name: output for name, output in outputs.items() if output is not None},
+        outputs,
         scratch,
         name="attention_dq",
         grid=grid(batch, heads, schedule.count.shape[1], streamed=problem.k),
-        warpgroups=WORKERS + 1,
+        warpgroups=workers + 1,
     )
 
 
 def _kernel(inputs: Any, outputs: Any, scratch: Any) -> None:
     problem, schedule = inputs
     owned, key_ring, value_ring = scratch
-    batch, head = index_along("batch"), index_along("head")
+    batch, head, workers = index_along("batch"), index_along("head"), problem.query_workers
     query_block = schedule.count.shape[1] - 1 - index_along("block")
     schedule = schedule.read(batch, query_block)
 
+    def keys_at(step: jax.Array) -> pl.Slice:
+        return span(schedule.blocks[step], problem.tiling.dq_keys)
+
     def sources(step: jax.Array) -> Callable[[str], Ref]:
-        keys = span(schedule.blocks[step], problem.tiling.dq_keys)
-        return functools.partial(problem.tile, batch=batch, head=head, span=keys)
+        return functools.partial(problem.tile, batch=batch, head=head, span=keys_at(step))
 
     def compute(worker: jax.Array) -> None:
-        queries = span(query_block * WORKERS + worker, ROWS)
+        queries = span(query_block * workers + worker, ROWS)
         owned.fill(worker, lambda name: problem.tile(name, batch, head, queries))
         ours = owned.wait(worker)
 
         def visit(step: jax.Array, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
-            keys = span(schedule.blocks[step], problem.tiling.dq_keys)
-            block = Block(problem, batch, head, queries, keys, step < schedule.masked)
-            centred = block.centred_weight_gradients(ours | value_ring.wait(step))
+            block = Block(problem, batch, head, queries, keys_at(step), step < schedule.masked)
+            tiles = owned.tiles(worker) | value_ring.wait(step)
+            centred = block.centred_weight_gradients(tiles)
             value_ring.release(step)
-            tiles = ours | key_ring.wait(step)
+            tiles |= key_ring.wait(step)
             scores, slope = block.scores(tiles)
             scores, centred = block.mask(scores, centred if slope is None else centred * slope)
             ds = (block.weights(tiles, scores) * centred).astype(problem.q.dtype)
@@ -83,4 +89,4 @@ def _kernel(inputs: Any, outputs: Any, scratch: Any) -> None:
             stores.append((sums["grid_bias"], ours["grid_bias"], destination))
         _tiles.store_all(*stores)
 
-    specialise(WORKERS, (value_ring, key_ring), schedule.count, sources, compute)
+    specialise(workers, (value_ring, key_ring), schedule.count, sources, compute)

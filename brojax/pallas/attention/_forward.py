@@ -15,12 +15,13 @@ from jaxtyping import Array, Float
 from brojax._attention_spec import Scoring, Visibility
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
+from brojax.pallas._padding import crop
 from brojax.pallas._pipeline import Ring, specialise
 from brojax.pallas._sharding import per_shard
 from brojax.pallas._tiles import Ref
 from brojax.pallas.attention._block import Block, exp_difference, score_unit, span
-from brojax.pallas.attention._limits import ROWS, WORKERS
-from brojax.pallas.attention._problem import OPERAND_AXES, Problem, crop, prepare
+from brojax.pallas.attention._limits import ROWS
+from brojax.pallas.attention._problem import OPERAND_AXES, Problem, prepare
 from brojax.pallas.attention._schedule import Schedule, classify, grid
 
 
@@ -39,7 +40,8 @@ def forward(
 @jax.jit  # So that a model's layers share one trace of the kernel, and one lowering.
 def _forward(q: jax.Array, *operands: Any) -> tuple[jax.Array, jax.Array]:
     problem = prepare(q, *operands)
-    out, lse = attend(problem, "attention_forward", keys=problem.tiling.forward_keys)
+    keys, workers = problem.tiling.forward_keys, problem.query_workers
+    out, lse = attend(problem, "attention_forward", keys=keys, workers=workers)
     return crop(out, q), jnp.where(lse == -jnp.inf, 0, lse)[..., : q.shape[1]]
 
 
@@ -48,7 +50,7 @@ def attend(
     name: str,
     *,
     keys: int,
-    workers: int = WORKERS,
+    workers: int,
     slots: int = 2,
     splits: int = 1,
 ) -> tuple[Float[Array, "B*splits T H D"], Float[Array, "B*splits H T"]]:

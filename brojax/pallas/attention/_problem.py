@@ -8,13 +8,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from brojax._attention_spec import Scoring, Visibility
+from brojax.pallas._padding import pad
 from brojax.pallas._tiles import Ref, tiled
 from brojax.pallas.attention import _limits
 
 # TMA clips a tile at the end of an array, but copies rows in eights.
 _COPIED = 8
 # Whatever threads read for themselves is padded to whole blocks.
-_READ = _limits.WORKERS * _limits.ROWS
+_READ = _limits.MOST_WORKERS * _limits.ROWS
 
 # The batch and head axes of `q, k, v, visibility, scoring`, for `per_shard`.
 OPERAND_AXES = ("b.h", "b.h", "b.h", "b", "BH")
@@ -46,6 +47,11 @@ class Problem:
     @property
     def group(self) -> int:
         return self.q.shape[2] // self.k.shape[2]
+
+    @property
+    def query_workers(self) -> int:
+        batch, length, heads, _ = self.q.shape
+        return _limits.workers(length, batch * heads)
 
     @property
     def tiling(self) -> _limits.Tiling:
@@ -115,14 +121,3 @@ def with_cotangent(problem: Problem, out: jax.Array, lse: jax.Array, g: jax.Arra
         lse=pad(lse, {2: _READ}, constant_values=jnp.inf),  # Padding has weights of zero.
         delta=pad(delta, {2: _READ}),
     )
-
-
-def pad(x: jax.Array, multiples: dict[int, int], **options: Ref) -> jax.Array:
-    """Lengthen each given axis to a multiple of its number."""
-    widths = [(0, -size % multiples.get(axis, 1)) for axis, size in enumerate(x.shape)]
-    return jnp.pad(x, widths, **options) if any(after for _, after in widths) else x
-
-
-def crop(x: jax.Array, like: jax.Array) -> jax.Array:
-    """Undo padding, and take the dtype of `like`."""
-    return x[tuple(map(slice, like.shape))].astype(like.dtype)

@@ -7,7 +7,7 @@ transposed, [dv, dk], for the reason that `serial` gives.
 from brojax.pallas.delta_rule.chunks import CHUNK, Gates
 from brojax.pallas.delta_rule.gradients import Head, chunk_gradients
 from brojax.pallas.delta_rule.pairs import prepare_pairs
-from brojax.pallas.delta_rule.serial import Operands, forward_pass, replay_pass, reverse_pass
+from brojax.pallas.delta_rule.serial import Operands, backward_passes, forward_pass
 from brojax.pallas.delta_rule.step import recur
 
 __all__ = [
@@ -15,10 +15,9 @@ __all__ = [
     "Gates",
     "Head",
     "Operands",
+    "backward_passes",
     "chunk_gradients",
     "forward_pass",
     "prepare_pairs",
     "recur",
-    "replay_pass",
-    "reverse_pass",
 ]

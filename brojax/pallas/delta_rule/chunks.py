@@ -1,6 +1,5 @@
-"""What the kernels share: a chunk's gates, and its copies in and out of shared memory."""
+"""What the kernels share: a chunk's place among the tokens, and its gates."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -63,24 +62,5 @@ def below_diagonal(tile: jax.Array) -> jax.Array:
     return jnp.where(iota(PAIRS, 0) > iota(PAIRS, 1), tile, 0.0)
 
 
-def load_state(ref: Ref) -> jax.Array:
-    """A loop's initial state, from global memory."""
-    # Inside `shard_map`, JAX 0.11 types a loaded value as varying, and no computed one.
-    return 1.0 * load(ref)
-
-
 def tokens_of(chunk: jax.Array) -> Any:
     return pl.ds(chunk * CHUNK, CHUNK)
-
-
-def fetch(copies: Sequence[tuple[Ref, Ref]], barrier: Ref) -> None:
-    """Start copies from global memory, which arrive on `barrier` once each."""
-    for source, destination in copies:
-        plgpu.copy_gmem_to_smem(source, destination, barrier)
-
-
-def send(*copies: tuple[Ref, Ref]) -> None:
-    """Start copies of what was just stored in shared memory. The caller waits for them."""
-    plgpu.commit_smem()
-    for source, destination in copies:
-        plgpu.copy_smem_to_gmem(source, destination)

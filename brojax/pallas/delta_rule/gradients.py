@@ -2,9 +2,6 @@
 
 A block takes one chunk of one key head, and its value heads in turn: dq and dk are then summed in
 shared memory, with no atomics.
-
-Left operands are read into registers first. The compiler works out the address of each operand in
-shared memory ahead of the loop over heads, and that many addresses would spill.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +14,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from brojax.pallas._launch import index_along, launch
-from brojax.pallas._tiles import PER_ROW, Ref, full, load, matmul, per_row, tiled
+from brojax.pallas._tiles import (
+    PER_ROW,
+    Ref,
+    fetch,
+    full,
+    load,
+    matmul,
+    per_row,
+    send,
+    tiled,
+    unhoisted,
+)
 from brojax.pallas.delta_rule import chunks
 from brojax.pallas.delta_rule.chunks import CHUNK, PAIRS, Gates, down_rows
 
@@ -64,6 +72,11 @@ class _Memory(NamedTuple):
     dk: Ref
     dgates: Ref
 
+    def here(self) -> "_Memory":
+        """Each buffer without its leading axis of 1, which is there for `unhoisted` to index."""
+        zero = unhoisted(0)
+        return jax.tree.map(lambda x: x.at[zero], self, is_leaf=lambda x: not isinstance(x, tuple))
+
 
 def chunk_gradients(
     q: Keys, k: Keys, head: Head, *, scale: float
@@ -75,53 +88,57 @@ def chunk_gradients(
 
     def body(inputs: Any, outputs: Any, scratch: Any) -> None:
         (q_all, k_all, arrays), (dq_all, dk_all, dv_all, dgates_all) = inputs, outputs
-        s, keys_ready, tokens_ready, states_ready = scratch
+        memory, keys_ready, tokens_ready, states_ready = scratch
         b, n, key_head = map(index_along, ("batch", "chunk", "head"))
         tokens, end = chunks.tokens_of(n), (key_head + 1) * group
         keys = b, tokens, key_head
 
-        def fetch(h: jax.Array) -> None:
+        def fill(h: jax.Array) -> None:
             places = (b, h, n), *[(b, tokens, h)] * 4, *[(b, h, n)] * 2
-            copies = [(x.at[at], to) for x, at, to in zip(arrays, places, s.head, strict=True)]
-            chunks.fetch(copies[:-2], tokens_ready)
-            chunks.fetch(copies[-2:], states_ready)
+            buffers = memory.here().head
+            copies = [(x.at[at], to) for x, at, to in zip(arrays, places, buffers, strict=True)]
+            fetch(copies[:-2], tokens_ready)
+            fetch(copies[-2:], states_ready)
 
         def take_head(h: jax.Array) -> None:
+            s = memory.here()
             gates = chunks.gate_rows(s.head.gates)
             plgpu.barrier_wait(tokens_ready)
             within, dbeta = _through_pairs(s, gates, scale)
             dbeta += _through_values(s, gates)
-            chunks.send((s.head.v, dv_all.at[b, tokens, h]))
+            send((s.head.v, dv_all.at[b, tokens, h]))
 
             plgpu.barrier_wait(states_ready)
-            sums = _through_states(s, gates, scale, within, dbeta)
+            sums = _through_states(memory, scale, within, dbeta)
             # dv and the previous head's gate gradients have to leave their buffers first.
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             for row, vector in enumerate(sums):
                 s.dgates[row] = vector
-            chunks.send((s.dgates, dgates_all.at[b, h, n]))
-            pl.when(h + 1 < end)(lambda: fetch(h + 1))
+            send((s.dgates, dgates_all.at[b, h, n]))
+            pl.when(h + 1 < end)(lambda: fill(h + 1))
 
-        chunks.fetch([(q_all.at[keys], s.q), (k_all.at[keys], s.k)], keys_ready)
-        fetch(key_head * group)
+        s = memory.here()
+        fetch([(q_all.at[keys], s.q), (k_all.at[keys], s.k)], keys_ready)
+        fill(key_head * group)
         s.dq[...] = s.dk[...] = full((CHUNK, dk), 0.0, dtype)
         plgpu.barrier_wait(keys_ready)
         pl.loop(key_head * group, end)(take_head)
-        chunks.send((s.dq, dq_all.at[keys]), (s.dk, dk_all.at[keys]))
+        s = memory.here()
+        send((s.dq, dq_all.at[keys]), (s.dk, dk_all.at[keys]))
         plgpu.wait_smem_to_gmem(0)
 
-    keys, values, pairs = (tiled(CHUNK, width, dtype=dtype) for width in (dk, dv, CHUNK))
-    state = tiled(dv, dk, dtype=dtype)
+    keys, values, pairs = (tiled(1, CHUNK, width, dtype=dtype) for width in (dk, dv, CHUNK))
+    state = tiled(1, dv, dk, dtype=dtype)
     memory = _Memory(
         q=keys,
         k=keys,
-        head=Head(chunks.gate_memory(), values, values, values, values, state, state),
+        head=Head(chunks.gate_memory(1), values, values, values, values, state, state),
         dqk=pairs,
         dkk=pairs,
-        dspans=tiled(*PAIRS, dtype=jnp.bfloat16),  # For float32's range.
+        dspans=tiled(1, *PAIRS, dtype=jnp.bfloat16),  # For float32's range.
         dq=keys,
         dk=keys,
-        dgates=plgpu.SMEM((len(_Sums._fields), CHUNK), jnp.float32),
+        dgates=plgpu.SMEM((1, len(_Sums._fields), CHUNK), jnp.float32),
     )
     scratch = memory, *(plgpu.Barrier(num_arrivals=copies) for copies in (2, 5, 2))
     outputs = (
@@ -141,16 +158,18 @@ def _through_pairs(s: _Memory, gates: Gates, scale: float) -> tuple[jax.Array, j
     """Store the gradients of Q Kᵀ and K Kᵀ, and return `within` and a part of dbeta."""
 
     def products(a: Ref, b: Ref) -> jax.Array:
-        return matmul(a[...], b, transpose_b=True, only_copied=True)
+        return matmul(a, b, transpose_b=True, only_copied=True)
 
     between, beta = chunks.between(gates), down_rows(gates.beta)
-    s.dqk[...] = (scale * between * products(s.head.dout, s.head.written)).astype(s.dqk.dtype)
+    dqk = scale * between * products(s.head.dout, s.head.written)
+    s.dqk[...] = dqk.astype(s.dqk.dtype)
+    # On similar keys the two terms of this sum nearly cancel, so neither is rounded before it.
+    dspans = dqk * products(s.q, s.k)
     da = chunks.below_diagonal(-between * products(s.head.dtarget, s.head.written))
     s.dkk[...] = (beta * da).astype(s.dkk.dtype)
     da_kk = da * products(s.k, s.k)
     dbeta = da_kk.sum(1)
-    dspans = beta * da_kk + products(s.q, s.k) * _read(s.dqk)
-    s.dspans[...] = dspans.astype(s.dspans.dtype)
+    s.dspans[...] = (dspans + beta * da_kk).astype(s.dspans.dtype)
 
     # Token m's decay is in the span from j to i where j < m <= i.
     onward = 1 - chunks.below_diagonal(full(PAIRS, 1.0))
@@ -166,14 +185,14 @@ def _through_values(s: _Memory, gates: Gates) -> jax.Array:
     return dbeta
 
 
-def _through_states(
-    s: _Memory, gates: Gates, scale: float, within: jax.Array, dbeta: jax.Array
-) -> _Sums:
-    """Add this head's dq and dk to `s.dq` and `s.dk`, and complete the gates' gradients."""
-    head, beta = s.head, load(gates.beta, PER_ROW)
+def _through_states(memory: _Memory, scale: float, within: jax.Array, dbeta: jax.Array) -> _Sums:
+    """Add this head's dq and dk to their sums, and complete the gates' gradients."""
 
     def add_channels(part: jax.Array, sums: _Sums) -> _Sums:
         dbeta, within, from_start, to_end, across = sums
+        s = memory.here()
+        head, gates = s.head, chunks.gate_rows(s.head.gates)
+        beta = load(gates.beta, PER_ROW)
         q, k, state, dnext, dq_sum, dk_sum = (
             ref.at[:, pl.ds(part * CHUNK, CHUNK)]
             for ref in (s.q, s.k, head.state, head.dnext, s.dq, s.dk)
@@ -182,25 +201,23 @@ def _through_states(
             rows = pl.ds(start, CHUNK)
             across += chunks.across(gates) * (_read(state.at[rows]) * _read(dnext.at[rows])).sum(1)
 
-        dq = scale * down_rows(gates.from_start) * matmul(head.dout[...], state, only_copied=True)
+        dq = scale * down_rows(gates.from_start) * matmul(head.dout, state, only_copied=True)
         from_start += (dq * _read(q)).sum(1)
-        _add_to(dq_sum, matmul(s.dqk[...], k, add_to=dq))
+        _add_to(dq_sum, matmul(s.dqk, k, add_to=dq))
 
-        dk_recall = -down_rows(gates.from_start) * matmul(
-            head.dtarget[...], state, only_copied=True
-        )
+        dk_recall = -down_rows(gates.from_start) * matmul(head.dtarget, state, only_copied=True)
         recall = (dk_recall * _read(k)).sum(1)
-        dk_write = down_rows(gates.to_end) * matmul(head.written[...], dnext, only_copied=True)
+        dk_write = down_rows(gates.to_end) * matmul(head.written, dnext, only_copied=True)
         to_end += (dk_write * _read(k)).sum(1)
         dk = matmul(s.dqk, q, transpose_a=True, add_to=dk_write + per_row(beta, PAIRS) * dk_recall)
         dk = matmul(s.dkk, k, transpose_a=True, add_to=dk)
-        _add_to(dk_sum, matmul(s.dkk[...], k, add_to=dk))
+        _add_to(dk_sum, matmul(s.dkk, k, add_to=dk))
         return _Sums(dbeta + recall, within, from_start + beta * recall, to_end, across)
 
     # 64 key channels at a time: all 128 would not fit in the registers.
     zeros = full((CHUNK,), 0.0, layout=PER_ROW)
     sums = _Sums(dbeta, within, zeros, zeros, zeros)
-    return lax.fori_loop(0, s.k.shape[1] // CHUNK, add_channels, sums)
+    return lax.fori_loop(0, memory.k.shape[-1] // CHUNK, add_channels, sums)
 
 
 def _read(ref: Ref) -> jax.Array:

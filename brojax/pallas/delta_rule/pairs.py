@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from brojax.pallas._launch import index_along, launch
-from brojax.pallas._tiles import Ref, iota, matmul, per_row, store, tiled
+from brojax.pallas._tiles import Ref, fetch, iota, matmul, per_row, send, store, tiled
 from brojax.pallas.delta_rule import chunks
 from brojax.pallas.delta_rule.chunks import CHUNK, PAIRS, GateTable
 
@@ -33,7 +33,7 @@ def prepare_pairs(
         b, n, h = map(index_along, ("batch", "chunk", "head"))
         keys = b, chunks.tokens_of(n), jax.lax.div(h, jnp.int32(group))
         copies = (q_all.at[keys], q), (k_all.at[keys], k), (gates_all.at[b, h, n], table)
-        chunks.fetch(copies, ready)
+        fetch(copies, ready)
         plgpu.barrier_wait(ready)
 
         gates = chunks.gate_rows(table)
@@ -47,7 +47,7 @@ def prepare_pairs(
         effects = chunks.below_diagonal(chunks.down_rows(gates.beta) * between * kk)
         inverse = _invert(effects, a, partial)
         staging[...] = inverse.astype(staging.dtype)
-        chunks.send((staging, inverses.at[b, h, n]))
+        send((staging, inverses.at[b, h, n]))
 
         partial[...] = inverse.astype(partial.dtype)
         readout = per_row(scale * largest, PAIRS) * matmul(scores, partial)

@@ -43,6 +43,15 @@ class Operands(NamedTuple):
     readout: Any = None
 
 
+class _Pass(NamedTuple):
+    """`state, tile = step(chunk, state)` for each chunk of the operands."""
+
+    step: Callable[[Operands, jax.Array], tuple[jax.Array, jax.Array]]
+    operands: Operands
+    state: State
+    reverse: bool = False
+
+
 def forward_pass(operands: Operands, state: State, *, scale: float) -> tuple[Values, State]:
     """The output and the last state."""
 
@@ -53,27 +62,24 @@ def forward_pass(operands: Operands, state: State, *, scale: float) -> tuple[Val
         out *= scale * along_columns(chunk.gates.from_start)
         return state, _matmul(target, chunk.readout, transpose_b=True, add_to=out)
 
-    return _scan(step, operands, state, name="delta_rule_forward")[:2]
+    ((out, last_state, _),) = _run(_Pass(step, operands, state), name="delta_rule_forward")
+    return out, last_state
 
 
-def replay_pass(operands: Operands, state: State) -> tuple[Values, States]:
-    """U, and the state that enters each chunk."""
+def backward_passes(
+    operands: Operands, state: State, dout: Values, dstate: State, *, scale: float
+) -> list[tuple[Values, State, States]]:
+    """The results of the replay and of the reverse pass. Neither needs the other's.
 
-    def step(chunk: Operands, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    The replay gives U, the last state, and the state that enters each chunk. The reverse pass gives
+    the gradients of beta * R, of the initial state, and of the state that leaves each chunk.
+    """
+
+    def replay(chunk: Operands, state: jax.Array) -> tuple[jax.Array, jax.Array]:
         state, _, written = _advance(chunk, state, state.astype(chunk.k.dtype))
         return state, written
 
-    operands = operands._replace(q=None, readout=None)
-    written, _, states = _scan(step, operands, state, name="delta_rule_replay", keep_states=True)
-    return written, states
-
-
-def reverse_pass(
-    operands: Operands, dstate: State, *, scale: float
-) -> tuple[Values, State, States]:
-    """The gradients of beta * R, of the initial state, and of the state that leaves each chunk."""
-
-    def step(chunk: Operands, dstate: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def retreat(chunk: Operands, dstate: jax.Array) -> tuple[jax.Array, jax.Array]:
         gates, dtype = chunk.gates, chunk.k.dtype
         dlasting = _matmul(dstate.astype(dtype), chunk.k, transpose_b=True)
         dtarget = _matmul((dlasting * along_columns(gates.to_end)).astype(dtype), chunk.inverse)
@@ -86,7 +92,12 @@ def reverse_pass(
         drecall = -from_start * along_columns(gates.beta) * dtarget
         return _matmul(drecall.astype(dtype), chunk.k, add_to=dstate), dtarget
 
-    return _scan(step, operands, dstate, name="delta_rule_reverse", keep_states=True, reverse=True)
+    return _run(
+        _Pass(replay, operands._replace(q=None, readout=None), state),
+        _Pass(retreat, operands._replace(values=dout), dstate, reverse=True),
+        name="delta_rule_backward",
+        keep_states=True,
+    )
 
 
 def _advance(chunk: Operands, state: jax.Array, rounded: jax.Array) -> tuple[jax.Array, ...]:
@@ -105,85 +116,94 @@ def _load_transposed(ref: Ref) -> jax.Array:
     return plgpu.load(ref.transpose((1, 0)), layout=_tiles.TILE)
 
 
-def _scan(
-    step: Callable[[Operands, jax.Array], tuple[jax.Array, jax.Array]],
-    operands: Operands,
-    state: State,
-    *,
-    name: str,
-    keep_states: bool = False,
-    reverse: bool = False,
-) -> tuple[Values, State, Any]:
-    """Run `state, tile = step(chunk, state)` over the chunks.
+def _run(*passes: _Pass, name: str, keep_states: bool = False) -> list[tuple[Values, State, Any]]:
+    """Run passes of the same shapes side by side, each on blocks of its own.
 
-    Returns the tiles, transposed back and joined; the last state; and with `keep_states` the state
-    that each step was given, rounded to the operands' dtype.
+    Each gives its tiles, transposed back and joined; its last state; and with `keep_states` the
+    state that each step was given, rounded to the operands' dtype.
     """
-    batch, heads, dv, dk = state.shape
-    count, dtype = operands.gates.shape[2], operands.k.dtype
-    group = heads // operands.k.shape[2]
+    operands, (batch, heads, dv, dk) = passes[0].operands, passes[0].state.shape
+    count, dtype, parts = operands.gates.shape[2], operands.k.dtype, dv // COLUMNS
 
     def body(inputs: Any, outputs: Any, scratch: Any) -> None:
-        (arrays, first_state), (tiles, last_state, states) = inputs, outputs
-        slots, ready, tile_staging, state_staging, last_staging = scratch
-        b, h = index_along("batch"), index_along("head")
-        columns = pl.ds(index_along("columns") * COLUMNS, COLUMNS)
-
-        def chunk_at(turn: jax.Array) -> jax.Array:
-            return count - 1 - turn if reverse else turn
-
-        def fetch(turn: jax.Array) -> None:
-            n, slot = chunk_at(turn), lax.rem(turn, turn.dtype.type(SLOTS))
-            keys = b, chunks.tokens_of(n), lax.div(h, jnp.int32(group))
-            values, table = (b, chunks.tokens_of(n), h, columns), (b, h, n)
-            places = Operands(keys, values, table, table, keys, table)
-            copies = [
-                (array.at[place], buffer.at[slot])
-                for array, place, buffer in zip(arrays, places, slots, strict=True)
-                if array is not None
-            ]
-            chunks.fetch(copies, ready.at[slot])
-
-        def take_turn(turn: jax.Array, state: jax.Array) -> jax.Array:
-            n, slot = chunk_at(turn), lax.rem(turn, turn.dtype.type(SLOTS))
-            # The stores alternate, so each wait leaves the other staging buffer's copy in flight.
-            if keep_states:
-                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-                state_staging[...] = state.astype(dtype)
-                chunks.send((state_staging, states.at[b, h, n, columns]))
-
-            plgpu.barrier_wait(ready.at[slot])
-            chunk = Operands(*(None if buffer is None else buffer.at[slot] for buffer in slots))
-            state, tile = step(chunk._replace(gates=chunks.gate_rows(chunk.gates)), state)
-
-            plgpu.wait_smem_to_gmem(int(keep_states), wait_read_only=True)
-            tile_staging.transpose((1, 0))[...] = tile.astype(dtype)
-            # The fence in `send` also puts this turn's reads of the slot before its refill.
-            chunks.send((tile_staging, tiles.at[b, chunks.tokens_of(n), h, columns]))
-            pl.when(turn + SLOTS < count)(lambda: fetch(turn + SLOTS))
-            return state
-
-        pl.loop(0, min(SLOTS, count))(fetch)
-        state = lax.fori_loop(0, count, take_turn, chunks.load_state(first_state.at[b, h, columns]))
-        for start in range(0, dk, COLUMNS):  # In parts, as shared memory is nearly full.
-            destination = last_state.at[b, h, columns, start : start + COLUMNS]
-            _tiles.store(state[:, start : start + COLUMNS], last_staging, destination)
+        buffers, barriers = scratch
+        ours, part = (op(index_along("part"), jnp.int32(parts)) for op in (lax.div, lax.rem))
+        columns = pl.ds(part * COLUMNS, COLUMNS)
+        for i, scan in enumerate(passes):
+            in_refs = _Pass(scan.step, *inputs[i], scan.reverse)
+            pl.when(ours == i)(
+                functools.partial(_scan, in_refs, outputs[i], buffers, barriers[i], columns)
+            )
 
     keys, square = (tiled(SLOTS, CHUNK, width, dtype=dtype) for width in (dk, CHUNK))
-    slots = Operands(keys, square, chunks.gate_memory(SLOTS), square)
-    if operands.q is not None:
-        slots = slots._replace(q=keys, readout=square)
-    scratch = (
-        slots,
-        plgpu.Barrier(num_arrivals=len(jax.tree.leaves(operands)), num_barriers=SLOTS),
+    buffers = (
+        Operands(keys, square, chunks.gate_memory(SLOTS), square, keys, square),
         tiled(CHUNK, COLUMNS, dtype=dtype),
-        tiled(COLUMNS, dk, dtype=dtype) if keep_states else None,
         tiled(COLUMNS, COLUMNS, dtype=jnp.float32),
+        tiled(COLUMNS, dk, dtype=dtype) if keep_states else None,
     )
-    outputs = (
+    barriers = [
+        plgpu.Barrier(num_arrivals=len(jax.tree.leaves(scan.operands)), num_barriers=SLOTS)
+        for scan in passes
+    ]
+    results = (
         jax.ShapeDtypeStruct(operands.values.shape, dtype),
-        jax.ShapeDtypeStruct(state.shape, jnp.float32),
+        jax.ShapeDtypeStruct((batch, heads, dv, dk), jnp.float32),
         jax.ShapeDtypeStruct((batch, heads, count, dv, dk), dtype) if keep_states else None,
     )
-    grid = {"batch": batch, "head": heads, "columns": dv // COLUMNS}
-    return launch(body, (operands, state), outputs, scratch, name=name, grid=grid)
+    return launch(
+        body,
+        [(scan.operands, scan.state) for scan in passes],
+        [results] * len(passes),
+        (buffers, barriers),
+        name=name,
+        grid={"batch": batch, "head": heads, "part": len(passes) * parts},
+    )
+
+
+def _scan(scan: _Pass, outputs: Any, buffers: Any, ready: Ref, columns: Any) -> None:
+    """One block's share of a pass, whose arrays are now refs."""
+    tiles, last_state, states = outputs
+    slots, tile_staging, last_staging, state_staging = buffers
+    _, heads, count = scan.operands.gates.shape[:3]
+    b, h = index_along("batch"), index_along("head")
+    key_head = lax.div(h, jnp.int32(heads // scan.operands.k.shape[2]))
+
+    def chunk_and_slot(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return count - 1 - turn if scan.reverse else turn, lax.rem(turn, turn.dtype.type(SLOTS))
+
+    def fill(turn: jax.Array) -> None:
+        n, slot = chunk_and_slot(turn)
+        keys, table = (b, chunks.tokens_of(n), key_head), (b, h, n)
+        places = Operands(keys, (b, chunks.tokens_of(n), h, columns), table, table, keys, table)
+        copies = [
+            (array.at[place], buffer.at[slot])
+            for array, place, buffer in zip(scan.operands, places, slots, strict=True)
+            if array is not None
+        ]
+        _tiles.fetch(copies, ready.at[slot])
+
+    def take_turn(turn: jax.Array, state: jax.Array) -> jax.Array:
+        n, slot = chunk_and_slot(turn)
+        # The stores alternate, so each wait leaves the other staging buffer's copy in flight.
+        if states is not None:
+            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+            state_staging[...] = state.astype(states.dtype)
+            _tiles.send((state_staging, states.at[b, h, n, columns]))
+
+        plgpu.barrier_wait(ready.at[slot])
+        chunk = Operands(*(buffer.at[slot] for buffer in slots))
+        state, tile = scan.step(chunk._replace(gates=chunks.gate_rows(chunk.gates)), state)
+
+        plgpu.wait_smem_to_gmem(int(states is not None), wait_read_only=True)
+        tile_staging.transpose((1, 0))[...] = tile.astype(tiles.dtype)
+        # The fence in `send` also puts this turn's reads of the slot before its refill.
+        _tiles.send((tile_staging, tiles.at[b, chunks.tokens_of(n), h, columns]))
+        pl.when(turn + SLOTS < count)(lambda: fill(turn + SLOTS))
+        return state
+
+    pl.loop(0, min(SLOTS, count))(fill)
+    state = lax.fori_loop(0, count, take_turn, _tiles.load(scan.state.at[b, h, columns]))
+    for start in range(0, state.shape[1], COLUMNS):  # In parts, as shared memory is nearly full.
+        destination = last_state.at[b, h, columns, start : start + COLUMNS]
+        _tiles.store(state[:, start : start + COLUMNS], last_staging, destination)

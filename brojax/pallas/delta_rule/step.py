@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._tiles import PER_COLUMN, PER_ROW, load, per_column, per_row, store, tiled
-from brojax.pallas.delta_rule.chunks import load_state
 
 COLUMNS = 32  # 128 bytes of each row of the state, and 128 blocks for 32 heads of 128.
 
@@ -51,7 +50,7 @@ def recur(
             store(scale * (query * state).sum(0), out_staging, out.at[b, t, h, columns])
             return state
 
-        state = lax.fori_loop(0, length, step, load_state(first_state.at[b, h, :, columns]))
+        state = lax.fori_loop(0, length, step, load(first_state.at[b, h, :, columns]))
         store(state, state_staging, last_state.at[b, h, :, columns])
 
     out, last_state = launch(

@@ -37,8 +37,7 @@ def test_packed_documents_stand_alone():
 
 
 def test_left_padding_leaves_no_trace():
-    # Normalising one small head magnifies rounding: in bfloat16 it swamps the gates' gradients.
-    model = with_long_memories(tiny_model(ONE_DELTA_NET, dtype=jnp.float16))
+    model = with_long_memories(tiny_model(ONE_DELTA_NET, dtype=jnp.bfloat16))
     properties.assert_left_padding_leaves_no_trace(model, on_pallas, 2e-3)
 
 
@@ -65,6 +64,6 @@ def test_a_train_step_and_a_decoding_step_of_the_80b_lower_for_cuda(monkeypatch)
     with ops.use_implementation("pallas"):
         training = gates.lower(train_step, model, jax.eval_shape(optimizer.init, model), ids)
         decoding = gates.lower(decode, model, ids)
-    stages = ("pairs", "forward", "replay", "reverse", "gradients")
+    stages = ("pairs", "forward", "backward", "gradients")
     assert {f"delta_rule_{stage}" for stage in stages} | {"attention_dq"} <= set(training)
     assert {"delta_rule_step", "attention_decode"} <= set(decoding)
