@@ -14,7 +14,7 @@ from jaxtyping import Bool, Int
 
 from brojax.data._files import Located
 from brojax.data._images import read_image
-from brojax.data._processor import TextProcessor
+from brojax.data._processor import TEXT_ONLY, TextProcessor
 from brojax.data._replies import Span, render_with_replies
 from brojax.data._rows import Chat, Plain, parse_row
 
@@ -101,18 +101,16 @@ class Encoder:
                 spans = [(len(text) - len(row.text), len(text))] if text.strip() else []
             else:
                 if row.images and self.processor._image_token_id is None:
-                    self.processor._image_lengths(
-                        row.images
-                    )  # Raises, more clearly than a template.
+                    raise ValueError(TEXT_ONLY)
                 text, spans = render_with_replies(
-                    row.messages, lambda messages: self._apply_template(messages, row.tools)
+                    row.messages, lambda messages: self._apply_template(messages, row.variables)
                 )
             text.encode()  # JSON can spell half of a surrogate pair, which is no character.
             return _Rendered(located.place, row, text, spans)
 
-    def _apply_template(self, messages: list[Any], tools: Any) -> str:
+    def _apply_template(self, messages: list[Any], variables: dict[str, Any]) -> str:
         try:
-            return self.processor._render(messages, False, **({"tools": tools} if tools else {}))
+            return self.processor._render(messages, False, variables)
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses this row: {error}") from None
 

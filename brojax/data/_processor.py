@@ -1,5 +1,6 @@
 """Text and chat messages to the arrays that a model's `prepare` takes."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 Conversation = Sequence[Mapping[str, Any]]
 
-_TEXT_ONLY = "this model reads only text, and was given an image"
+TEXT_ONLY = "this model reads only text, and was given an image"
 
 
 class TextProcessor:
@@ -37,6 +38,7 @@ class TextProcessor:
         *,
         messages: Conversation | Sequence[Conversation] | None = None,
         add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, np.ndarray]:
         """Return `input_ids` and `attention_mask`, [B, T], padded on the right.
 
@@ -44,13 +46,17 @@ class TextProcessor:
             text: one text or several, taken as they are.
             messages: one conversation or several, put through the chat template.
             add_generation_prompt: end each conversation with the start of the assistant's turn.
+            chat_template_kwargs: variables of the template, such as `enable_thinking` or `tools`.
         """
         if (text is None) == (messages is None):
             raise TypeError("pass either text or messages")
         if messages is None:
+            if chat_template_kwargs:
+                raise TypeError("chat_template_kwargs need messages; a text is taken as it is")
             texts = [text] if isinstance(text, str) else list(text or ())
         else:
-            texts = [self._render(chat, add_generation_prompt) for chat in as_batch(messages)]
+            options = add_generation_prompt, chat_template_kwargs or {}
+            texts = [self._render(chat, *options) for chat in as_batch(messages)]
         if not texts:
             raise ValueError("there is no text to tokenise")
         # A chat template writes the special tokens itself.
@@ -65,22 +71,30 @@ class TextProcessor:
 
     def _image_lengths(self, images: Sequence[Any]) -> list[int]:
         """How many placeholder tokens each image takes, found without decoding its pixels."""
-        raise ValueError(_TEXT_ONLY)
+        raise ValueError(TEXT_ONLY)
 
     def _image_arrays(self, images: Sequence[Any]) -> dict[str, np.ndarray]:
         """What `prepare` takes for a batch's images, given in the order of their placeholders."""
-        raise ValueError(_TEXT_ONLY)
+        raise ValueError(TEXT_ONLY)
 
     def _render(
-        self, conversation: Conversation, add_generation_prompt: bool, tools: Any = None
+        self, conversation: Conversation, add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> str:
         if not self.tokenizer.chat_template:
             raise ValueError("this checkpoint has no chat template; pass text, not messages")
-        return self.tokenizer.apply_chat_template(
+        apply = self.tokenizer.apply_chat_template
+        if variables:
+            options = inspect.signature(apply).parameters.keys() - {"tools", "documents"}
+            if taken := variables.keys() & options:
+                raise ValueError(
+                    f"chat_template_kwargs holds {min(taken)}, which is an option of transformers "
+                    "and no variable of a template"
+                )
+        return apply(
             list(conversation),
-            tools=tools,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
+            **variables,
         )
 
     def _pad(self, rows: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:

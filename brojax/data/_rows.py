@@ -28,7 +28,7 @@ class Chat(NamedTuple):
     """Messages as a chat template takes them. A reply with the `weight` 0 is not learnt."""
 
     messages: list[Message]
-    tools: Any
+    variables: dict[str, Any]  # Of the template.
     images: list[Any]
 
 
@@ -61,10 +61,19 @@ def parse_row(row: Any, folder: Path, *, templated: bool) -> Plain | Chat:
         *prompt, reply = (message["content"] for message in messages)
         if "prompt" not in fields or isinstance(fields["prompt"], str):
             return Plain("\n\n".join(prompt) + "\n\n" * ("prompt" not in fields), reply)
-    tools = fields.get("tools")
-    return Chat(
-        messages, (json.loads(tools) if tools and isinstance(tools, str) else tools) or None, images
+    return Chat(messages, _template_variables(fields), images)
+
+
+def _template_variables(fields: dict[str, Any]) -> dict[str, Any]:
+    """A table holds these as JSON text, or fills the keys that a row lacks with None."""
+    tools, others = (
+        json.loads(value) if value and isinstance(value, str) else value
+        for value in map(fields.get, ("tools", "chat_template_kwargs"))
     )
+    if not isinstance(others := others or {}, Mapping):
+        raise ValueError(f"chat_template_kwargs is {_described(others)}; it needs to be an object")
+    variables = {name: value for name, value in others.items() if value is not None}
+    return variables | ({"tools": tools} if tools else {})
 
 
 def _alpaca(fields: dict[str, Any]) -> list[Message]:

@@ -1,7 +1,7 @@
 """Chat messages with images and videos to the arrays that a Qwen-VL's `prepare` takes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class VisionProcessor(TextProcessor):
         messages: Conversation | Sequence[Conversation] | None = None,
         images: ImageSource | Sequence[ImageSource] | None = None,
         add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, np.ndarray]:
         """Return the text's arrays, and `pixel_values` and `image_grid_thw` if there are images.
 
@@ -78,7 +79,12 @@ class VisionProcessor(TextProcessor):
             None if messages is None else [replace_parts(c, take_out) for c in as_batch(messages)]
         )
         sources = _fill_places(in_messages, list(map(local, listed)))
-        arrays = super().__call__(text, messages=chats, add_generation_prompt=add_generation_prompt)
+        arrays = super().__call__(
+            text,
+            messages=chats,
+            add_generation_prompt=add_generation_prompt,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         rows: list[Any] = list(map(np.compress, arrays["attention_mask"], arrays["input_ids"]))
         rows = self._expanded(rows, "image", self._image_lengths(sources))
         rows = self._expanded(rows, "video", [n for video in videos for n in video.lengths(vision)])

@@ -331,3 +331,22 @@ def test_images_are_placed_in_order_and_never_cut(folder, tmp_path):
     assert read({"prompt": "a", "completion": "b", "image": "1.png"}) == read(long)
     with pytest.raises(ValueError, match="line 1: the row lists 1 images, and has places for 2"):
         read(long | {"images": ["1.png"]})
+
+
+def test_a_row_and_a_prompt_set_the_templates_variables(load):
+    template = "{{ tools[0].name if tools }}{{ '/no_think' if enable_thinking is false }}"
+    quiet = {"chat_template_kwargs": {"enable_thinking": False, "documents": None}}
+    rows = [
+        {"messages": chat("a", "b"), "tools": '[{"name": "f"}]'} | quiet,
+        {"messages": chat("c", "d")},
+    ]
+    data = load(rows, template + CHAT_TEMPLATE)
+    assert [text.partition("|")[0] for text in documents(data)] == ["f/no_think", ""]
+
+    processor = data._processor
+    arrays = processor(messages=chat("a"), **quiet)
+    assert processor.decode(arrays["input_ids"][0]).startswith("/no_thinkuser")
+    with pytest.raises(TypeError, match="chat_template_kwargs need messages"):
+        processor("a", **quiet)
+    with pytest.raises(ValueError, match="row 0: chat_template_kwargs holds chat_template, which"):
+        load([{"messages": chat("a", "b"), "chat_template_kwargs": {"chat_template": "x"}}])
