@@ -57,8 +57,9 @@ def causal_conv1d_update(
     check.floats("w", w, "K 1 C")
     check.sizes["history"] = _history(check, w, dilation)
     check.floats("state", state, "...batch history C")
+    x, state = jnp.asarray(x), jnp.asarray(state)
     if not x.size:
-        return jnp.asarray(x), jnp.asarray(state)
+        return x, state
     joined = on_auto_axes(lambda *parts: jnp.concatenate(parts, -2, x.dtype), state, x, like=x)
     y = convolve(Checks(check.op), joined, w, b, 1, ((0, 0),), dilation, x.shape[-1])
     return y, joined[..., x.shape[-2] :, :].astype(state.dtype)

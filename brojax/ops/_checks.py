@@ -89,7 +89,7 @@ class Checks:
 
     def per_axis(self, name: str, value: Any, rank: int, *, lowest: int) -> tuple[int, ...]:
         """Return a spatial option, given as one int or as one for each axis, as a tuple."""
-        values = tuple(value) if isinstance(value, Sequence | np.ndarray) else (value,) * rank
+        values = _each(value, rank)
         whole = len(values) == rank and all(isinstance(n, Integral) for n in values)
         holds = whole and all(n >= lowest for n in values)
         needs = f"to be an int >= {lowest}" + (f", or {rank} of them" if rank > 1 else "")
@@ -98,7 +98,7 @@ class Checks:
 
     def sides(self, name: str, value: Any, rank: int) -> tuple[tuple[int, int], ...]:
         """Return `(low, high)` for each axis, given one int, or an int or a pair for each."""
-        axes = value if isinstance(value, Sequence) else (value,) * rank
+        axes = _each(value, rank)
         self.require(len(axes) == rank, name, f"is {value}", f"to be an int, or {rank} entries")
         pairs = (self.per_axis(name, pair, 2, lowest=0) for pair in axes)
         return tuple((low, high) for low, high in pairs)
@@ -118,6 +118,11 @@ class Checks:
             raise TypeError(f"{self.op}: {name} is a {type(x).__name__}; it needs to be an array")
         if not jnp.issubdtype(jnp.result_type(x), kind):
             raise TypeError(f"{self.op}: {name} is {jnp.result_type(x)}; it needs {needs}")
+
+
+def _each(value: Any, rank: int) -> tuple[Any, ...]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(value) if isinstance(value, Sequence) else (value,) * rank
 
 
 def is_concrete(x: Any) -> bool:

@@ -38,6 +38,7 @@ def lstm(
         is_pair = isinstance(initial_state, Sequence) and len(initial_state) == 2
         check.require(is_pair, "initial_state", "is not a pair", "to be (h, c)")
         for i, part in enumerate(initial_state):
+            check.require(part is not None, f"initial_state[{i}]", "is None", "to be an array")
             check.floats(f"initial_state[{i}]", part, "...batch H")
     return _lstm(x, w_ih, w_hh, b, *(initial_state or (None, None)))
 

@@ -91,6 +91,7 @@ def convex_upsample(
     check = Checks("convex_upsample")
     check.floats("x", x, "...batch H W C")
     check.floats("logits", logits, "...batch H W 9 s s")
+    x = jnp.asarray(x)
     *batch, height, width, channels = x.shape
     shape = (*batch, height * logits.shape[-1], width * logits.shape[-1], channels)
     if not height * width:

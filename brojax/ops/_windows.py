@@ -97,7 +97,7 @@ def unfold2d(
         patches = jnp.stack(list(views), -2, dtype=x.dtype)
         return patches.reshape(x.shape[:-3] + patches.shape[1:])
 
-    return on_auto_axes(unfold, x, like=x)
+    return on_auto_axes(unfold, jnp.asarray(x), like=x)
 
 
 def check_sliding_window(

@@ -142,6 +142,7 @@ BAD_CALLS = [
     bad("int8_linear", "scale has shape [2]", X, z(4, 4, dtype=np.int8), z(2)),
     bad("lstm", "w_hh has shape [2, 4]; it needs [H, 4H=8]", X, z(4, 4), X),
     bad("lstm", "initial_state is not a pair", X, z(4, 4), z(1, 4), initial_state=z(2, 1)),
+    bad("lstm", "initial_state[0] is None", X, z(4, 4), z(1, 4), initial_state=(None, z(1))),
 ]
 
 

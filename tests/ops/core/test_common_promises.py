@@ -45,6 +45,11 @@ def test_bfloat16_with_float32_parameters_and_float16_throughout(case):
         assert_matches((results, grads), expected, dtype)
 
 
+@each([case for case in CASES if case.op.endswith(("update", "upsample", "unfold2d"))])
+def test_numpys_float64_is_taken_as_float32_without_a_warning(case):
+    assert jax.eval_shape(lambda: case.call(case.draw()))[0].dtype == np.float32
+
+
 @each(FIRST_CASES)
 def test_vmap_over_every_operand_of_a_checkpointed_op(case):
     inputs, expected = jax.tree.map(

@@ -189,3 +189,8 @@ def test_int8_linear_on_few_rows_is_as_accurate_as_float32():
     x[0], x[1, 5] = 0, np.nan
     assert not run(x)[0].any()
     assert np.isnan(run(x)[1]).all()
+
+
+def test_an_array_of_paddings_has_one_for_each_axis():
+    pad = functools.partial(ops.pad2d, padding=np.array([1, 2]))
+    assert jax.eval_shape(pad, np.zeros((3, 3, 1), np.float32)).shape == (5, 7, 1)
