@@ -1,4 +1,5 @@
 import copy
+import json
 from pathlib import Path
 
 import jax
@@ -129,11 +130,23 @@ def test_a_setting_that_would_be_ignored_is_refused(section, key, value):
         brojax.from_config(config, rngs=nnx.Rngs(0))
 
 
+VIT_L = {
+    "hidden_size": 1024,
+    "mlp_dim": 4096,
+    "num_hidden_layers": 24,
+    "global_attn_indexes": [5, 11, 17, 23],
+}
+
+
 @pytest.mark.parametrize(
-    ("name", "count"), [("sam-vit-base", 93_735_728), ("sam-vit-huge", 641_090_864)]
+    ("name", "encoder", "count"),
+    [("base", {}, 93_735_728), ("huge", VIT_L, 312_343_088), ("huge", {}, 641_090_864)],
+    ids=["ViT-B", "ViT-L", "ViT-H"],
 )
-def test_published_configs_build_abstractly(name, count):
-    config = Path(__file__).parents[2] / "published" / name
+def test_published_configs_build_abstractly(name, encoder, count):
+    file = Path(__file__).parents[2] / f"published/sam-vit-{name}/config.json"
+    config = json.loads(file.read_text())
+    config["vision_config"] |= encoder
     sam = nnx.eval_shape(lambda: brojax.from_config(config, rngs=nnx.Rngs(0)))
     assert sum(x.size for x in jax.tree.leaves(sam)) == count
 
