@@ -13,7 +13,6 @@ import optax
 from flax import nnx
 
 import brojax
-from brojax.cli._runtime import runtime
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = 'The "with" statement is used to'
@@ -43,13 +42,19 @@ def sample(model, processor):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/finetune_lm"))
+    parser.add_argument("--out", type=Path, help="by default runs/finetune_lm")
     parser.add_argument("--steps", type=int, help="by default 24")
     parser.add_argument("--toy", action="store_true", help="a tiny random model, in seconds")
     args = parser.parse_args()
     steps = args.steps or (4 if args.toy else 24)
+    out = args.out or Path("runs/toy" if args.toy else "runs") / "finetune_lm"
+    if (out / "config.json").exists() and not (out / "run.json").exists():
+        parser.error(f"{out} holds a model, which would be lost; choose another --out")
 
-    with runtime() as dtype:
+    dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    implementation = brojax.ops.verified_implementation()
+    print(f"{jax.devices()[0].device_kind}, {dtype}, {implementation} implementation", flush=True)
+    with brojax.ops.use_implementation(implementation):
         processor = brojax.load_processor(MODEL)
         if args.toy:
             model = brojax.from_config(TOY_CONFIG, rngs=nnx.Rngs(0), dtype=dtype)
@@ -71,15 +76,15 @@ def main():
             steps=steps,
             clip_norm=1.0,
             eval_data=data.held_out,
-            out=args.out,
+            out=out,
             resume=True,
         )
         print(f"\nAfter:\n{sample(model, processor)}\n")
 
-    brojax.save(model, args.out)
+    brojax.save(model, out)
     before, after = records[0]["eval_loss"], records[-1]["eval_loss"]
     print(f"Held-out loss: {before:.4f} before, {after:.4f} after")
-    print(f"The model and loss.png are in {args.out}")
+    print(f"The model and loss.png are in {out}")
 
 
 if __name__ == "__main__":

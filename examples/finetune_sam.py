@@ -71,14 +71,17 @@ def draw(image, nuclei, stages, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="facebook/sam-vit-base")
-    parser.add_argument("--out", type=Path, default=Path("runs/finetune_sam"))
+    parser.add_argument("--out", type=Path, help="by default runs/finetune_sam")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--toy", action="store_true", help="two steps on a shrunken image")
     args = parser.parse_args()
     steps, image_size = (2, 128) if args.toy else (args.steps, 2 * SIDE)
+    out = args.out or Path("runs/toy" if args.toy else "runs") / "finetune_sam"
+    if (out / "model/config.json").exists():
+        parser.error(f"{out} holds a model, which would be lost; choose another --out")
 
-    image, nuclei = split_the_image(args.out / "data")
+    image, nuclei = split_the_image(out / "data")
     prompts = fixed_prompts(nuclei)
     sam = brojax.load(args.model)
     # The encoder stays frozen, so one encoding of the image serves before and after.
@@ -88,7 +91,7 @@ def main():
 
     job = brojax.sam_job(
         sam,
-        args.out / "data",
+        out / "data",
         seed=args.seed,
         freeze_vision=True,
         objects_per_image=4,
@@ -101,9 +104,9 @@ def main():
     for kind in prompts:
         old, new = (mean_iou(results[kind], nuclei) for results in (before, after))
         print(f"IoU of {len(nuclei)} held-out nuclei, from {kind}: {old:.3f} -> {new:.3f}")
-    draw(image, nuclei, {"before": before, "after": after}, args.out / "before_after.png")
-    brojax.save(sam, args.out / "model")
-    print(f"The model and before_after.png are in {args.out}")
+    draw(image, nuclei, {"before": before, "after": after}, out / "before_after.png")
+    brojax.save(sam, out / "model")
+    print(f"The model and before_after.png are in {out}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Ctrl-C saves the run, and the same command carries on with it.
 """
 
 import argparse
+import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -13,7 +14,6 @@ import jax
 import optax
 from flax import nnx
 from tokenizers import ByteLevelBPETokenizer
-from transformers import PreTrainedTokenizerFast
 
 import brojax
 
@@ -58,18 +58,24 @@ def write_tokenizer(texts, folder):
     pairs.train_from_iterator(
         texts, CONFIG["vocab_size"], special_tokens=[end], show_progress=False
     )
-    PreTrainedTokenizerFast(tokenizer_object=pairs, eos_token=end).save_pretrained(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    pairs.save(str(folder / "tokenizer.json"))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/qwen3_next"))
+    parser.add_argument("--out", type=Path, help="by default runs/qwen3_next")
     parser.add_argument("--steps", type=int, help="by default 500")
     parser.add_argument("--toy", action="store_true", help="a tiny model, in seconds")
     args = parser.parse_args()
     steps = args.steps or (50 if args.toy else 500)
+    out = args.out or Path("runs/toy" if args.toy else "runs") / "qwen3_next"
+    if (out / "model/config.json").exists() and not (out / "run/run.json").exists():
+        parser.error(f"{out} holds a model, which would be lost; choose another --out")
 
-    texts, folder = paragraphs(), args.out / "model"
+    texts, folder = paragraphs(), out / "model"
     model = brojax.from_config(CONFIG | TOY if args.toy else CONFIG, rngs=nnx.Rngs(0))
     if not (folder / "tokenizer.json").exists():
         write_tokenizer(texts, folder)
@@ -95,7 +101,7 @@ def main():
         clip_norm=1.0,
         eval_data=data.held_out,
         eval_every=50,
-        out=args.out / "run",
+        out=out / "run",
         resume=True,
     )
     print(f"held-out loss: {records[0]['eval_loss']:.2f} -> {records[-1]['eval_loss']:.2f}")
@@ -106,7 +112,7 @@ def main():
         print(f"> {prompt}{text}")
 
     brojax.save(model, folder)
-    print(f"saved the model in {folder}, and the loss plot in {args.out / 'run' / 'loss.png'}")
+    print(f"saved the model in {folder}, and the loss plot in {out / 'run' / 'loss.png'}")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,11 @@ many sizes. With --model, a published checkpoint is fine-tuned with LoRA instead
 
 import argparse
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 from flax import nnx
@@ -17,9 +20,6 @@ from sklearn.datasets import load_digits
 from tokenizers import ByteLevelBPETokenizer
 
 import brojax
-from brojax.cli._runtime import runtime
-from brojax.data._processor import import_transformers
-from brojax.training import merge_lora
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 # Each answer needs both the image and the question, and a guess is right one time in ten.
@@ -35,6 +35,12 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+TOKENIZER = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "pad_token": "<|pad|>",
+    "eos_token": "<|im_end|>",
+    "chat_template": CHAT_TEMPLATE,
+}
 PREPROCESSOR = {
     "image_processor_type": "Qwen2VLImageProcessor",
     "patch_size": 4,
@@ -80,15 +86,14 @@ def write_new_model_files(folder):
         special_tokens=[f"<|{name}|>" for name in SPECIAL_TOKENS.split()],
         show_progress=False,
     )
-    import_transformers().PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer._tokenizer,
-        pad_token="<|pad|>",
-        eos_token="<|im_end|>",
-        chat_template=CHAT_TEMPLATE,
-    ).save_pretrained(folder)
-    config = CONFIG | {"vocab_size": tokenizer.get_vocab_size()}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR, indent=2))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    files = {
+        "config.json": CONFIG | {"vocab_size": tokenizer.get_vocab_size()},
+        "preprocessor_config.json": PREPROCESSOR,
+        "tokenizer_config.json": TOKENIZER,
+    }
+    for name, settings in files.items():
+        (folder / name).write_text(json.dumps(settings, indent=2))
 
 
 def examples(digits, indices, rng):
@@ -128,12 +133,16 @@ def draw(images, questions, answers, truths, title, file):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/train_qwen_vl"))
+    parser.add_argument("--out", type=Path, help="by default runs/qwen_vl")
     parser.add_argument("--model", help="a Qwen-VL's hub id or folder, to fine-tune")
     parser.add_argument("--steps", type=int, help="by default 1600, or 200 with --model")
     parser.add_argument("--toy", action="store_true", help="a few steps, in seconds")
     args = parser.parse_args()
     steps = args.steps or (4 if args.toy else 200 if args.model else 1600)
+    out = args.out or Path("runs/toy" if args.toy else "runs") / "qwen_vl"
+    if (out / "config.json").exists():
+        parser.error(f"{out} holds a model, which would be lost; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
 
     digits, rng = load_digits(), np.random.default_rng(0)
     test, train = np.split(rng.permutation(len(digits.images)), [HELD_OUT])
@@ -144,14 +153,17 @@ def main():
         for image, question, reply in examples(digits, train, rng)
     ]
 
-    with runtime() as dtype:
+    dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    implementation = brojax.ops.verified_implementation()
+    print(f"{jax.devices()[0].device_kind}, {dtype}, {implementation} implementation", flush=True)
+    with brojax.ops.use_implementation(implementation), tempfile.TemporaryDirectory() as draft:
         if args.model:
             model = brojax.load(args.model, dtype=dtype)
             brojax.add_lora(model, rank=16, rngs=nnx.Rngs(0))
         else:
-            write_new_model_files(args.out)
-            model = brojax.from_config(args.out, rngs=nnx.Rngs(0), dtype=dtype)
-        processor = brojax.load_processor(args.model or args.out)
+            write_new_model_files(Path(draft))
+            model = brojax.from_config(draft, rngs=nnx.Rngs(0), dtype=dtype)
+        processor = brojax.load_processor(args.model or draft)
         data = brojax.load_dataset(rows, processor, model, seq_len=128, batch_size=4)
         print(data.summary, flush=True)
 
@@ -164,14 +176,16 @@ def main():
         shuffled = [images[index] for index in rng.permutation(len(images))]
         blind = answer(model, processor, shuffled, questions)
         if args.model:
-            merge_lora(model)
-        brojax.save(model, args.out)
+            brojax.merge_lora(model)
+        for file in Path(draft).iterdir():
+            shutil.copy(file, out)
+        brojax.save(model, out)
 
     accuracy = f"Held-out accuracy: {np.mean(answers == truths):.1%} of {len(truths)} images"
     print(accuracy)
     print(f"With the images shuffled: {np.mean(blind == truths):.1%} (chance is 10%)")
-    draw(images, questions, answers, truths, accuracy, args.out / "answers.png")
-    print(f"The model and answers.png are in {args.out}")
+    draw(images, questions, answers, truths, accuracy, out / "answers.png")
+    print(f"The model and answers.png are in {out}")
 
 
 if __name__ == "__main__":

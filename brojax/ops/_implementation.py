@@ -1,6 +1,7 @@
 """Chooses between an op's Pallas kernel and its XLA path."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar, get_args
@@ -29,6 +30,22 @@ def use_implementation(name: Implementation | None) -> AbstractContextManager[No
     """
     Checks("use_implementation").one_of("name", name, _NAMES)
     return _preference(name)
+
+
+def verified_implementation() -> Implementation:
+    """`"pallas"` if this machine runs every kernel and they agree with XLA, and else `"xla"`.
+
+    Pass it to `use_implementation`. On a Hopper card each call makes the checks of
+    `brojax doctor`, and warns of one that fails.
+    """
+    from brojax.ops._self_check import check_kernels  # It imports every op.
+
+    if default_implementation() == "xla":
+        return "xla"
+    if fault := next((outcome for outcome in check_kernels() if not outcome.passed), None):
+        message = f"A kernel disagrees ({fault.name}: {fault.detail}), so XLA is used instead."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return "xla" if fault else "pallas"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from brojax import _compat, ops
+from brojax.ops import _implementation, _self_check
 from brojax.ops._implementation import choose
 from tests.support import compilations
 
@@ -44,3 +45,14 @@ def test_an_old_jax_says_which_version_the_kernels_need(monkeypatch):
 def test_an_unknown_name_is_refused():
     with pytest.raises(ValueError, match="name is 'cudnn'"):
         ops.use_implementation("cudnn")
+
+
+def test_only_kernels_that_agree_are_verified(monkeypatch):
+    outcomes = [_self_check.Outcome("one", True, "")]
+    monkeypatch.setattr(_self_check, "check_kernels", lambda: iter(outcomes))
+    assert ops.verified_implementation() == "xla"
+    monkeypatch.setattr(_implementation, "default_implementation", lambda: "pallas")
+    assert ops.verified_implementation() == "pallas"
+    outcomes.append(_self_check.Outcome("two", False, "error 0.5"))
+    with pytest.warns(RuntimeWarning, match=r"disagrees \(two: error 0\.5\)"):
+        assert ops.verified_implementation() == "xla"
