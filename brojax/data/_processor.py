@@ -28,9 +28,13 @@ class TextProcessor:
             (folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")
         ):
             raise FileNotFoundError(f"{folder} has no tokenizer files")
-        self.tokenizer = import_transformers().AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False
-        )
+        load = import_transformers().AutoTokenizer.from_pretrained
+        try:
+            self.tokenizer = load(folder, trust_remote_code=False)
+            if isinstance(self.tokenizer.model_max_length, str):
+                raise ValueError("model_max_length is text, and needs to be a number")
+        except Exception as error:  # The tokenizers library raises the base class.
+            raise ValueError(f"the tokenizer files in {folder} cannot be read: {error}") from error
 
     def __call__(
         self,

@@ -1,6 +1,5 @@
 """Fits images and their prompts into SAM's square input, and its masks back onto the images."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from brojax.checkpoint._folder import CONFIG, read_json
+from brojax.data._image_settings import Files, files_in, image_settings
 from brojax.data._images import ImageSource, read_image
 from brojax.models._settings import Settings
 from brojax.models.sam import Sam
@@ -18,16 +18,12 @@ from brojax.ops._checks import Checks
 
 MAX_IMAGE_SIZE = 4096
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
-# transformers 5 saves a processor's settings as a section of the second file.
-_SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class SamProcessor:
     """Scales an image's longer side to `image_size`, and pads its bottom or right to a square."""
 
-    def __init__(
-        self, config: EncoderConfig, settings: dict[str, Any], image_size: int | None = None
-    ) -> None:
+    def __init__(self, config: EncoderConfig, files: Files, image_size: int | None = None) -> None:
         self.image_size = config.image_size if image_size is None else image_size
         if self.image_size % config.patch_size or not 0 < self.image_size <= MAX_IMAGE_SIZE:
             raise ValueError(
@@ -35,30 +31,25 @@ class SamProcessor:
                 f"{config.patch_size}, up to {MAX_IMAGE_SIZE}"
             )
         self.mask_size = 4 * self.image_size // config.patch_size
-        values = Settings(settings.get("image_processor", settings), "image processor's ")
-        for key in ("do_resize", "do_rescale", "do_pad"):
-            values.one_of(key, True)
-        self._resample = values.one_of("resample", *map(int, (2, *Image.Resampling)))
+        values = image_settings(files)
+        values.one_of("do_pad", True)
+        self._resample = int(values.one_of("resample", *map(int, (2, *Image.Resampling))))
+        moments = (values.values.get(key, default) for key, default in _IMAGENET.items())
         self._mean, self._std = (
-            np.array(values.values.get(key) or default, np.float32)
-            / values.number("rescale_factor", 1 / 255)
-            for key, default in _IMAGENET.items()
+            np.array(moment, np.float32) / values.number("rescale_factor", 1 / 255)
+            for moment in (moments if values.flag("do_normalize", True) else (0, 1))
         )
-        if not values.flag("do_normalize", True):
-            self._mean, self._std = np.float32(0), 1 / values.number("rescale_factor", 1 / 255)
 
     @classmethod
     def _of_folder(cls, folder: Path) -> Self:
         config = Sam._read_config(Settings(read_json(folder / CONFIG)))
-        found = (read_json(folder / name) for name in _SETTINGS_FILES if (folder / name).exists())
-        return cls(config.vision_config, next(found, {}))
+        return cls(config.vision_config, files_in(folder))
 
     @classmethod
     def _of_model(cls, sam: Sam, image_size: int | None = None) -> Self:
         if not isinstance(sam, Sam):
             raise ValueError(f"the model is a {type(sam).__name__}, and segmenting needs a SAM")
-        found = filter(None, map(sam._origin.file, _SETTINGS_FILES))
-        return cls(sam.config.vision_config, json.loads(next(found, b"{}")), image_size)
+        return cls(sam.config.vision_config, sam._origin.file, image_size)
 
     def __call__(
         self,

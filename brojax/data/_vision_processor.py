@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from brojax.checkpoint._folder import read_json
+from brojax.data._image_settings import OLDER, files_in, image_settings
 from brojax.data._images import ImageSource, image_size, read_image
 from brojax.data._media_parts import Part, local, name_of, replace_parts, source_of
 from brojax.data._processor import Conversation, TextProcessor, as_batch, import_transformers
@@ -92,11 +93,21 @@ class VisionProcessor(TextProcessor):
 
     @functools.cached_property
     def _image_processor(self) -> Any:
-        # transformers 5 saves the settings as a section of a file that has the last word.
-        newer = self._folder / "processor_config.json"
-        settings = read_json(newer).get("image_processor") if newer.exists() else None
-        settings = settings or read_json(self._folder / "preprocessor_config.json")
-        processor = import_transformers().Qwen2VLImageProcessorPil.from_dict(settings)
+        settings, vision = image_settings(files_in(self._folder)), self._config.vision
+        if not settings.values:
+            raise FileNotFoundError(f"{self._folder} has no {OLDER}, or none with a setting in it")
+        settings.size("min_pixels", None)
+        settings.size("max_pixels", None)
+        patching = {
+            "patch_size": vision.patch_size,
+            "merge_size": vision.merge_size,
+            "temporal_patch_size": vision.frames_per_patch,
+        }
+        for key, value in patching.items():
+            settings.one_of(key, value)
+        processor = import_transformers().Qwen2VLImageProcessorPil.from_dict(
+            {**settings.values, **patching}
+        )
         size, (least, most) = processor.size, self._budget
         size.longest_edge = most or max(size.longest_edge, least or 0)  # Both are areas.
         size.shortest_edge = least or min(size.shortest_edge, size.longest_edge)

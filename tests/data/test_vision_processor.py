@@ -137,6 +137,24 @@ def test_settings_that_were_edited_on_windows_are_read(folder, processor, tmp_pa
     )
 
 
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("preprocessor", {"merge_size": 1}, "merge_size is 1, and brojax needs 2"),
+        ("preprocessor", {"image_std": [1, 0, 1]}, "image_std is .* a number for each of red"),
+        ("preprocessor", {"image_mean": [0, None, 0]}, "image_mean is .* a number for each of red"),
+        ("preprocessor", {"max_pixels": "1024"}, "max_pixels is .* a positive integer"),
+        ("tokenizer", {"model_max_length": "8"}, "tokenizer files in .* model_max_length is text"),
+    ],
+)
+def test_a_bad_setting_is_named(folder, tmp_path, file, change, message):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / f"{file}_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        brojax.load_processor(tmp_path)(messages=asking(picture(8, 8)))
+
+
 def test_video_frames_are_paired_and_timed(processor, tmp_path):
     frames = [picture(8, 4, seed) for seed in range(3)]
     messages = asking({"type": "video", "video": np.stack(frames), "fps": 0.5}, "?")
