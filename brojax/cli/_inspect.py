@@ -9,7 +9,10 @@ from brojax.cli._runtime import Model
 
 
 def inspect(model: Model) -> None:
-    """Show a checkpoint's config, tensors and sizes, without loading the weights."""
+    """Show a checkpoint's config, tensors and sizes.
+
+    The weights are neither loaded nor downloaded.
+    """
     from rich.console import Console
     from rich.filesize import decimal
     from rich.table import Column, Table

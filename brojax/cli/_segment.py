@@ -53,6 +53,8 @@ def segment(
     files = out / "mask.png", out / "overlay.png"
     if any(file.exists() and file.samefile(image) for file in files):
         raise ValueError(f"the results would overwrite {image}; choose another --out")
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"--out needs a folder, and {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
 
     with runtime() as dtype:

@@ -75,7 +75,9 @@ def _opened(source: Any) -> Iterator[Image.Image]:
         _check_size(source.size, name)
         yield source
         return
-    with Path(source).expanduser().open("rb") as file, warnings.catch_warnings():
+    if not (path := Path(source).expanduser()).exists() or path.is_dir():
+        raise FileNotFoundError(f"there is no image file {name}")
+    with path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         try:
             image = Image.open(file)

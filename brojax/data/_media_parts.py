@@ -58,8 +58,10 @@ def local(source: Any) -> Any:
     """A `file:` address becomes a path. Nothing is ever fetched."""
     if isinstance(source, str) and source.startswith("file:"):
         return url2pathname(urlsplit(source).path)
-    if isinstance(source, str) and source.startswith(("http:", "https:", "data:")):
-        raise ValueError(f"{source[:80]} is an address; save the image and give the file's path")
+    if name_of(source).startswith(("http:", "https:", "data:")):
+        raise ValueError(
+            f"{name_of(source)[:80]} is an address; save the image and give the file's path"
+        )
     return source
 
 

@@ -40,7 +40,9 @@ def test_generate_answers_about_the_images_in_order(folder, capsys, marked):
 
 
 def test_generate_names_what_is_wrong_with_an_image(folder, tmp_path):
-    assert "missing.png" in run("generate", folder, "?", "--image", tmp_path / "missing.png")
+    for missing in tmp_path / "missing.png", tmp_path:
+        assert f"no image file {missing}" in run("generate", folder, "?", "--image", missing)
+    assert "is an address" in run("generate", folder, "?", "--image", "https://example.invalid/a")
     assert "is not an image" in run("generate", folder, "?", "--image", folder / "config.json")
     text_only = write_chat_checkpoint(tmp_path)
     assert "reads only text" in run("generate", text_only, "?", "--image", folder / "a.png")
