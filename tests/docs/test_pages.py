@@ -2,6 +2,7 @@
 
 import ast
 import re
+from inspect import Parameter
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -101,12 +102,17 @@ def calls(page):
 def test_signatures_are_the_real_ones(page):
     for function, arguments, is_signature in calls(page):
         real = signature(function).parameters
-        for name, is_keyword, value in (argument.partition("=") for argument in arguments):
+        for place, argument in enumerate(arguments):
+            name, _, value = argument.partition("=")
             where = f"{name} of {function.__name__}"
-            if is_keyword or (is_signature and name not in ("*", "...")):
+            if is_signature and name not in ("", "*", "..."):
                 assert name in real, where
-            if is_signature and value:
-                assert ast.literal_eval(value) == real[name].default, where
+                assert (real[name].kind == Parameter.KEYWORD_ONLY) == ("*" in arguments[:place]), (
+                    where
+                )
+                assert not value or ast.literal_eval(value) == real[name].default, where
+            else:
+                assert not value or name in real, where
 
 
 @each_page
