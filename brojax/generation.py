@@ -90,9 +90,12 @@ def _decode(
     assert logits is not None
     for step in range(steps):
         ids, valid = choose(logits, step)
+        if step == 0:  # The first token does not wait for the next step to compile.
+            yield ids, valid
         if step + 1 < steps:  # Start the next step before the host waits for this one.
             logits, cache = _extend(structure, weights, cache, {"input_ids": ids})
-        yield ids, valid
+        if step > 0:
+            yield ids, valid
 
 
 @functools.partial(jax.jit, static_argnames="structure", donate_argnames="cache")

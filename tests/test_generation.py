@@ -63,6 +63,13 @@ def test_a_new_prompt_length_compiles_nothing(model):
     assert compiled == []
 
 
+def test_the_first_token_comes_before_the_next_step_starts(model, monkeypatch):
+    events, extend = [], generation._extend
+    monkeypatch.setattr(generation, "_extend", lambda *a: events.append("step") or extend(*a))
+    generate(model, IDS[:, :3], None, max_new_tokens=3, callback=lambda _: events.append("ids"))
+    assert events == ["step", "ids", "step", "step", "ids", "ids"]
+
+
 def test_the_cache_is_updated_in_place(model):
     weights, structure = jax.tree.flatten(model)
     cache = model.init_cache(2, 4096)

@@ -1,5 +1,6 @@
 """The `brojax` command. Each command imports JAX only when it runs, so that help is quick."""
 
+import gc
 import sys
 
 import typer
@@ -22,6 +23,7 @@ for _command in (finetune, generate, segment, inspect, doctor):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(100_000)  # Imports and tracing make millions of objects, and free few.
     try:
         _app(arguments, prog_name="brojax")
     except (ValueError, OSError, NotImplementedError, FloatingPointError) as error:

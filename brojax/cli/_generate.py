@@ -34,7 +34,8 @@ def generate(
     processor = brojax.load_processor(model, min_pixels=min_pixels, max_pixels=max_pixels)
     arrays = _encode(processor, prompt, image or [], system, chat)
     with runtime() as dtype:
-        loaded = brojax.load(model, dtype=dtype)
+        # A CPU computes in float32 anyway, and reads 16-bit weights the faster for leaving them so.
+        loaded = brojax.load(model, dtype=None if dtype == "float32" else dtype)
         if int8:
             brojax.quantize(loaded)
         room = loaded.config.rotary.context_length - arrays["input_ids"].shape[1]

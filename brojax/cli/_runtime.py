@@ -24,6 +24,7 @@ def runtime() -> Iterator[str]:
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "brojax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     implementation = default_implementation()
     if implementation == "pallas":
         note("Checking the Pallas kernels against XLA on this card.")

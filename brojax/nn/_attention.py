@@ -89,7 +89,9 @@ class SelfAttention(nnx.Module):
         return self._combine(heads, gate)
 
     def init_cache(self, batch_size: int, max_length: int) -> KVCache:
-        """An empty cache, in `dtype`, or in float32 if that is None."""
+        """An empty cache of at least `max_length` slots, in `dtype` or else in float32."""
+        if jax.default_backend() == "gpu":  # The kernel would pad it, by a copy, on every step.
+            max_length += -max_length % 8
         shape = (batch_size, max_length, self.num_kv_heads, self.head_dim)
         k, v = (jnp.zeros(shape, self.dtype or jnp.float32) for _ in "kv")
         return KVCache(k, v, jnp.zeros(batch_size, jnp.int32))

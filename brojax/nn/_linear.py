@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from brojax import ops
 from brojax.nn._layout import OnDisk, stored_as
 from brojax.nn._parameters import filled, value_of
+from brojax.ops._dense import project_transposed
 from brojax.ops._mesh import on_auto_axes
 
 
@@ -69,5 +70,4 @@ class Embed(nnx.Module):
     def attend(self, query: Float[Array, "*batch C"]) -> Float[Array, "*batch V"]:
         """The dot product of `query` with every vector: the logits of a tied output head."""
         query = jnp.asarray(query, self.dtype)
-        # Given the transposed table, XLA would copy it on every decoding step.
-        return on_auto_axes(jnp.inner, query, self.embedding[...].astype(query.dtype), like=query)
+        return on_auto_axes(project_transposed, query, self.embedding[...], like=query)

@@ -1,11 +1,13 @@
 """Matrix products, table look-ups and other ops on rows of features."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real
 
+from brojax.ops import _cpu
 from brojax.ops._checks import Checks, as_mask
 from brojax.ops._mesh import on_auto_axes
 from brojax.ops._vjp import define_op, sum_to_shape, widen
@@ -24,22 +26,32 @@ def linear(
 
 def project(x: Array, w: Array, b: Array | None = None) -> Array:
     """`x @ w + b`, multiplied in the dtype of x and summed in float32."""
-    y = jnp.matmul(x, w.astype(x.dtype), preferred_element_type=jnp.float32)
+    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+    w = w.astype(x.dtype)
+    if (blocks := _cpu.row_blocks(x, w)) > 1:
+        parts = jnp.array_split(x.reshape(-1, len(w)), blocks)
+        y = jnp.concatenate([product(part, w) for part in parts]).reshape(*x.shape[:-1], -1)
+    else:
+        y = product(x, w)
     return y if b is None else y + b
 
 
+def project_transposed(x: Float[Array, "*batch in"], w: Float[Array, "out in"]) -> Array:
+    """`x @ w.T`, in the dtype of x. Given `w.T`, XLA would copy w on every decoding step."""
+    if _cpu.is_decoding(x, w) and w.dtype != x.dtype:  # The product would copy w to widen it.
+        return (x[..., None, :] * widen(w)).sum(-1)
+    return jnp.inner(x, w.astype(x.dtype))
+
+
 def _linear_forward(x: Array, w: Array, b: Array | None) -> tuple[Array, tuple[Array, Array]]:
-    # On a CPU, XLA multiplies one row by two halves of a matrix faster than by the whole.
-    if 0 < x.size == len(w) and x.size % 2 == 0 and jax.default_backend() == "cpu":
-        y = project(x.reshape(2, 1, -1), w.reshape(2, x.size // 2, w.shape[1])).sum(0)
-        y = (y if b is None else y + b).reshape(*x.shape[:-1], w.shape[1])
-    else:
-        y = project(x, w, b)
-    return y.astype(x.dtype), (x, w)
+    y = _cpu.project_token(x, w) if _cpu.is_decoding(x, w) else project(*_cpu.cast_late(x, w))
+    return (y if b is None else y + b).astype(x.dtype), (x, w)
 
 
 def linear_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array, Array]:
     x, w = saved
+    x, g = _cpu.remade_late(x, g)
+    g, w = _cpu.cast_late(g, w)
     batch = tuple(range(x.ndim - 1))
     dw = lax.dot_general(x, g, ((batch, batch), ((), ())), preferred_element_type=jnp.float32)
     return project(g, w.T), dw, sum_to_shape(g, w.shape[1:])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from brojax.ops import _cpu
 from brojax.ops._checks import Checks
 from brojax.ops._mesh import on_auto_axes
 from brojax.ops._vjp import define_op, sum_to_shape, widen
@@ -107,7 +108,8 @@ def rms_norm(
 
 
 def _inverse_rms(x: Array, eps: float) -> Array:
-    return lax.rsqrt(_mean(jnp.square(widen(x))) + eps)
+    # With the mean fused into the result, the next layer's backward could not redo that cheaply.
+    return lax.rsqrt(_cpu.stored(_mean(jnp.square(widen(x)))) + eps)
 
 
 def _rms_norm_forward(x: Array, scale: Array | None, *, eps: float) -> tuple[Array, tuple]:
@@ -117,7 +119,7 @@ def _rms_norm_forward(x: Array, scale: Array | None, *, eps: float) -> tuple[Arr
 def _rms_norm_backward(saved: tuple, g: Array, *, eps: float) -> tuple[Array, ...]:
     x, scale = saved
     # Or XLA reuses the forward's normalised x, and so keeps a second array of this size.
-    x, g = lax.optimization_barrier((x, g))
+    x, scale, g = lax.optimization_barrier((x, scale, g))
     r = _inverse_rms(x, eps)
     return _norm_backward(x * r, r, scale, g, _mean, centered=False)[:2]
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from brojax.ops import _cpu
+
 # Scores and keys of one tile: few enough to stay in cache, and enough to keep the cores busy.
 _CPU_TILE_ELEMENTS = 2**20
 
@@ -22,15 +24,11 @@ class TileShape(NamedTuple):
     keys: int
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], span: int | None) -> TileShape:
     """`span` is about how many keys a query sees, or None for all. Wider tiles would waste work."""
     batch, queries, heads, head_size = q_shape
     _, keys, key_heads, _ = k_shape
-    if not on_cpu():
+    if not _cpu.in_use():
         side = min(max(span or keys, 128), 512)
         return TileShape(batch, key_heads, _even_part(queries, side), _even_part(keys, side))
     # A few queries are a decoding step, which should read little beyond the cache's filled part.

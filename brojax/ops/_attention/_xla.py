@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring, Visibility
+from brojax.ops import _cpu
 from brojax.ops._attention import _tiles
 from brojax.ops._attention._tiles import Tile
 from brojax.ops._mesh import vary_like
@@ -80,6 +81,8 @@ def backward(
 ) -> tuple[Array, Array, Array, Scoring]:
     """`(dq, dk, dv, dscoring)`, from weights that are recomputed a tile at a time."""
     walk = _Walk(q, k, visibility, scoring, span)
+    # Or XLA clears every layer's sums at the start of the step, and holds them all.
+    zero, g = lax.optimization_barrier((jnp.float32(0), g))
 
     def differentiate(tile: Tile, grads: tuple) -> tuple:
         queries, dout = _read(tile, q, _QUERIES), _read(tile, g, _QUERIES)
@@ -107,8 +110,8 @@ def backward(
         dqueries, *others = walk.over_keys(tile, take_in, start, once=True)
         return tile.add(dq, _QUERIES, dqueries.swapaxes(1, 2)), *others
 
-    sums = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v, scoring))
-    grads = walk.over_queries(differentiate, (jnp.zeros(q.shape, q.dtype), *sums))
+    sums = jax.tree.map(lambda x: jnp.full(x.shape, zero), (k, v, scoring))
+    grads = walk.over_queries(differentiate, (jnp.full(q.shape, zero, q.dtype), *sums))
     return jax.tree.map(lambda grad, x: grad.astype(x.dtype), grads, (q, k, v, scoring))
 
 
@@ -193,19 +196,14 @@ class _Walk:
             # With the keys flat, XLA would divide each index by the grid's width, unvectorised.
             scores, visible = (_as_grid(x, self.columns) for x in (scores, visible))
             scores += biases["row_bias"][..., None] + biases["column_bias"][..., None, :]
-        scores = _stored(jnp.where(visible, scores, -jnp.inf))
+        scores = _cpu.stored(jnp.where(visible, scores, -jnp.inf))
         return scores.reshape(*queries.shape[:-1], -1), slope
 
 
 def _read(tile: Tile, x: Array, axes: str) -> Float[Array, "B heads tokens D"]:
     """A tile of q, k or v with its heads first, in the dtype that this device multiplies best."""
-    part = tile.read(x, axes).swapaxes(1, 2).astype(jnp.float32 if _tiles.on_cpu() else x.dtype)
-    return _stored(part.reshape(len(part), -1)).reshape(part.shape)
-
-
-def _stored(x: Array) -> Array:
-    """Have a CPU compute x once and as it is shaped, and not again inside each of its uses."""
-    return lax.optimization_barrier(x) if _tiles.on_cpu() else x
+    part = tile.read(x, axes).swapaxes(1, 2).astype(jnp.float32 if _cpu.in_use() else x.dtype)
+    return _cpu.stored(part.reshape(-1, part.shape[-1])).reshape(part.shape)
 
 
 def _as_grid(x: Float[Array, "B H T S"], columns: int) -> Float[Array, "B H T rows columns"]:

@@ -58,7 +58,7 @@ def test_any_masks_in_any_tiles(data, seed):
 
 def test_the_tiles_and_products_of_an_accelerator():
     inputs = cases.attention(2, 520, 530, (4, 2), 8, (1, 4, 1, 530)).inputs(jnp.bfloat16)
-    with mock.patch.object(_tiles, "on_cpu", return_value=False):
+    with mock.patch("brojax.ops._cpu.in_use", return_value=False):
         assert _tiles.tile_shape((64, 4096, 32, 128), (64, 4096, 8, 128), None)[:2] == (64, 8)
         results = through_the_loops(*inputs, causal=True)
     assert_close(results, reference.attention(*inputs, causal=True), cases.TOLERANCES[jnp.bfloat16])

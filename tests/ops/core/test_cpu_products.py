@@ -1,0 +1,29 @@
+"""The forms that `linear` takes on a CPU, at sizes that the other tests do not reach."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from brojax import ops
+from brojax.ops._dense import project_transposed
+from tests.support import assert_close, normal
+
+
+def exact(*arrays):
+    return [np.asarray(x, np.float64) for x in arrays]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_one_token(dtype):
+    x, w, b = normal(0, 1, 1, 264), normal(1, 264, 250, dtype=dtype), normal(2, 250)
+    both = jax.jit(lambda x, w, table: (ops.linear(x, w, b), project_transposed(x, table)))
+    x64, w64, b64 = exact(x, w, b)
+    assert_close(both(x, w, w.T), (x64 @ w64 + b64, x64 @ w64))
+
+
+def test_many_rows_in_unequal_blocks(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    x, w = normal(0, 5, 205, 512), normal(1, 512, 1024)
+    assert str(jax.make_jaxpr(ops.linear)(x, w)).count("dot_general") == 2
+    assert_close(jax.jit(ops.linear)(x, w), np.matmul(*exact(x, w)))
