@@ -23,6 +23,7 @@ PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = brojax, brojax.ops, brojax.nn, brojax.optim, brojax.models
 # Users are handed these, and neither import nor build them.
 RETURNED = LanguageModel, Sam, SamOutput, TextProcessor, VisionProcessor, SamProcessor, Dataset
+OPTIONAL_SIZES = "num_heads", "window", "shared_features", "condition_features"
 
 
 class Shown(str):
@@ -48,8 +49,28 @@ def members(prefix, cls):
         is_public = name == "__call__" or not (name.startswith("_") or hasattr(nnx.Module, name))
         if is_public and inspect.isfunction(member):
             yield f"{prefix}.{name}{parameters(member)}"
-        elif is_public and isinstance(member, property):
+        elif is_public and not issubclass(cls, tuple):
             yield f"{prefix}.{name}"
+
+
+def weight_names(cls, adapt=lambda model: None):
+    """These are the keys in a file from `save_weights`, which must open in every release."""
+    wanted = inspect.signature(cls.__init__).parameters.values()
+    sizes = {p.name: 32 for p in wanted if p.default is p.empty and p.name not in ("self", "rngs")}
+    sizes |= {p.name: 2 for p in wanted if p.name in OPTIONAL_SIZES}
+
+    def build():
+        model = nnx.Sequential(cls(**sizes, rngs=nnx.Rngs(0)))
+        adapt(model)
+        return model.layers[0]
+
+    paths = nnx.to_flat_state(nnx.state(nnx.eval_shape(build))).paths
+    return " ".join(".".join(map(str, path)) for path in paths)
+
+
+def as_int8_with_lora(model):
+    brojax.quantize(model)
+    brojax.add_lora(model, rank=1, rngs=nnx.Rngs(0))
 
 
 def surface():
@@ -61,9 +82,12 @@ def surface():
             elif inspect.isclass(value):
                 if not issubclass(value, tuple):
                     yield f"{path}{parameters(value.__init__)}"
+                if issubclass(value, nnx.Module):
+                    yield f"{path} holds {weight_names(value)}"
                 yield from members(path, value)
             else:
                 assert value in MODULES, path
+    yield f"An adapted int8 Linear holds {weight_names(brojax.nn.Linear, as_int8_with_lora)}"
     for cls in RETURNED:
         yield from members(cls.__name__, cls)
     for name, command in typer.main.get_command(cli._app).commands.items():

@@ -27,6 +27,7 @@ def _write_chat_model(folder, config=LLAMA):
 
 def _write_sam(folder):
     shallow = {name: SAM[name] | _ONE_LAYER for name in ("vision_config", "mask_decoder_config")}
+    shallow["mask_decoder_config"] |= {"num_multimask_outputs": 1, "iou_head_depth": 2}
     brojax.save(tiny_model(SAM | shallow), folder)
 
 
