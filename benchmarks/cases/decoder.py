@@ -1,5 +1,7 @@
 """SmolLM2-135M, with its published weights in float32, beside transformers."""
 
+import functools
+
 import numpy as np
 
 from benchmarks.harness import Case, Contender, jitted
@@ -11,10 +13,10 @@ def token_ids(rows, length):
     return np.random.default_rng(0).integers(100, 20_000, (rows, length))
 
 
-def load_ours(layers):
+def load_ours(layers, dtype="float32"):
     import brojax
 
-    model = brojax.load(MODEL, dtype="float32")
+    model = brojax.load(MODEL, dtype=dtype)
     del model.model.layers[layers:]
     return model
 
@@ -28,10 +30,10 @@ def load_theirs(layers):
     )
 
 
-def our_decoding(layers, prompt, new):
+def our_decoding(layers, prompt, new, dtype="float32"):
     import brojax
 
-    model = load_ours(layers)
+    model = load_ours(layers, dtype)
     batch = model.prepare(input_ids=token_ids(1, prompt))
     return lambda: [brojax.generate(model, batch, max_new_tokens=new, stop_ids=())]
 
@@ -67,6 +69,12 @@ def their_gradients(layers, rows, length):
     return run
 
 
+def training_flops(layers, rows, length):
+    """Of the matrix products, with the half of attention that the causal mask leaves."""
+    weights = layers * 576 * (2 * 576 + 2 * 192 + 3 * 1536) + 576 * 49152
+    return 6 * rows * length * (weights + layers * 576 * length)
+
+
 def gradient_case(rows, length, rounds):
     return Case(
         f"smollm2/loss and gradients {rows}x{length}",
@@ -74,13 +82,19 @@ def gradient_case(rows, length, rounds):
         size={"layers": 30, "rows": rows, "length": length},
         toy={"layers": 1, "length": 16},
         rounds=rounds,
+        flops=training_flops,
     )
 
 
 CASES = [
     Case(
         "smollm2/decode 64 tokens",
-        [Contender("brojax", our_decoding), Contender("transformers", their_decoding, peer=True)],
+        [
+            Contender("brojax", our_decoding),
+            # As `load` leaves them. The arithmetic is in float32 all the same.
+            Contender("brojax, bfloat16 weights", functools.partial(our_decoding, dtype=None)),
+            Contender("transformers", their_decoding, peer=True),
+        ],
         size={"layers": 30, "prompt": 16, "new": 64},
         toy={"layers": 1, "new": 2},
         tolerance=0,

@@ -1,42 +1,51 @@
-"""What this machine can do at best: one large matrix product, and one pass over memory."""
+"""What this machine can do at best: a matrix product that fits the cache, and a read of memory."""
 
 import numpy as np
 
 from benchmarks.harness import Case, Contender, jitted
 
 
-def operands(rows, size):
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal((n, size), np.float32) for n in (rows, size)]
+def uniform(*shape):
+    return np.random.default_rng(0).random(shape, np.float32)
 
 
 def jax_product(rows, size):
     import jax.numpy as jnp
 
-    return jitted(jnp.inner, *operands(rows, size))
+    return jitted(jnp.matmul, uniform(rows, size), uniform(size, size))
 
 
 def torch_product(rows, size):
     import torch
 
-    a, b = map(torch.from_numpy, operands(rows, size))
-    return lambda: [a @ b.T]
+    a, b = torch.from_numpy(uniform(rows, size)), torch.from_numpy(uniform(size, size))
+    return lambda: [a @ b]
 
 
-CONTENDERS = [Contender("jax", jax_product), Contender("torch", torch_product, peer=True)]
+def jax_sums(size):
+    return jitted(lambda x: x.sum(1), uniform(size, size))
+
+
+def torch_sums(size):
+    import torch
+
+    x = torch.from_numpy(uniform(size, size))
+    return lambda: [x.sum(1)]
+
+
 CASES = [
     Case(
         "floor/matmul",
-        CONTENDERS,
-        size={"rows": 2048, "size": 2048},
+        [Contender("jax", jax_product), Contender("torch", torch_product, peer=True)],
+        size={"rows": 512, "size": 768},
         toy={"rows": 64, "size": 64},
         flops=lambda rows, size: 2 * rows * size**2,
     ),
     Case(
         "floor/memory",
-        CONTENDERS,
-        size={"rows": 1, "size": 8192},
+        [Contender("jax", jax_sums), Contender("torch", torch_sums, peer=True)],
+        size={"size": 12_000},
         toy={"size": 64},
-        bytes_moved=lambda rows, size: 4 * size**2,
+        bytes_moved=lambda size: 4 * size**2,
     ),
 ]

@@ -59,6 +59,12 @@ def their_block(side):
     return run
 
 
+def encoder_flops(layers):
+    """Of the blocks' matrix products. Every third block is global; the others have 25 windows."""
+    pairs = layers // 3 * 4096**2 + (layers - layers // 3) * 25 * 196**2
+    return 2 * layers * 4096 * 12 * WIDTH**2 + 4 * pairs * WIDTH
+
+
 CASES = [
     Case(
         "sam/image encoder",
@@ -66,6 +72,7 @@ CASES = [
         size={"layers": 12},
         toy={"layers": 1},
         rounds=1,
+        flops=encoder_flops,
     ),
     Case(
         "sam/global block, forward and backward",
