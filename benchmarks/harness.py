@@ -36,7 +36,7 @@ class Case:
     rounds: int = 5
     flops: Callable | None = None  # `flops(**size)`, to report a rate.
     bytes_moved: Callable | None = None  # Likewise.
-    jax_share: float | None = None  # For a case that fills a card: the part that is kept for JAX.
+    jax_share: float | None = None  # For a large case: the part of the card that JAX reserves.
 
 
 def variant(name, setup, **changes):

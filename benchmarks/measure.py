@@ -17,7 +17,8 @@ from benchmarks.harness import Contender
 from benchmarks.process import Process
 
 LONGEST_WAIT = 900  # Seconds, for one answer.
-CASES_AT_ONCE = 4  # On a GPU.
+JAX_SHARE = 0.4  # Of a card's memory. The rest is for torch, whose steps need more.
+SMALL_AT_ONCE = 5  # Cases without a `jax_share` on the card.
 
 
 @dataclasses.dataclass
@@ -45,10 +46,20 @@ class Bench:
         """Lists of cases to set up side by side, since compiling takes longer than timing."""
         if self.toy:
             return [cases]
-        most = CASES_AT_ONCE if self.gpu else 1
+        if not self.gpu:
+            return [[case] for case in cases]
         small = [(module, case) for module, case in cases if not case.jax_share]
-        large = [[(module, case)] for module, case in cases if case.jax_share]
-        return [small[start : start + most] for start in range(0, len(small), most)] + large
+        groups, free = (
+            [small[i : i + SMALL_AT_ONCE] for i in range(0, len(small), SMALL_AT_ONCE)],
+            0,
+        )
+        for module, case in cases:
+            if case.jax_share:
+                if case.jax_share > free:
+                    groups, free = [*groups, []], JAX_SHARE
+                groups[-1].append((module, case))
+                free -= case.jax_share
+        return groups
 
     def measure(self, group):
         """Return a row for each contender. Nothing is timed until all of `group` is set up."""
@@ -92,7 +103,7 @@ class Bench:
         if self.gpu:
             # JAX would take three quarters of the card, and it never gives memory back.
             environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true" if jax_share else "false"
-            environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(jax_share or 0.4)
+            environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(jax_share or JAX_SHARE)
         elif self.toy:
             environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
         return Process(self.peer_python if peer else sys.executable, environment)

@@ -32,10 +32,18 @@ def repeating_noise(name, shape, scale=1.0, mean=0.0, dtype="float32"):
 
 
 def random_weight(name, shape, dtype="float32"):
-    """By a tensor's name and shape in transformers."""
+    """By a tensor's name and shape in transformers.
+
+    Blocks add little to the stream, and delta nets forget slowly. Otherwise a deep model is so
+    chaotic that bfloat16's rounding moves its gradients by a third.
+    """
     if len(shape) > 1:
-        return repeating_noise(name, shape, math.prod(shape[1:]) ** -0.5, dtype=dtype)
-    return repeating_noise(name, shape, 0.1, 0.5 * name.endswith("weight"), dtype)
+        damping = (
+            16 if name.endswith(("out_proj.weight", "o_proj.weight", "down_proj.weight")) else 1
+        )
+        return repeating_noise(name, shape, math.prod(shape[1:]) ** -0.5 / damping, dtype=dtype)
+    mean = {"weight": 0.5, "A_log": -4.0}.get(name.rpartition(".")[2], 0.0)
+    return repeating_noise(name, shape, 0.1, mean, dtype)
 
 
 def brojax_model(config, *, only="", **dtypes):

@@ -64,7 +64,9 @@ def save_chart(rows, file):
         for place, value, (row, _) in zip(places, values, lines, strict=True):
             label = text(row, heading) if row["status"] == "ok" else row["status"]
             axes.text(value or least, place, f" {label}", va="center", size=8)
-        axes.set(title=heading, xscale="log", yticks=[], ylim=(places[-1] + 1, 0.5))
+        axes.set(
+            title=f"{heading} (log scale)", xscale="log", yticks=[], ylim=(places[-1] + 1, 0.5)
+        )
         axes.set_xlim(least, max(drawn) * (max(drawn) / least) ** 0.25)
         axes.tick_params(which="minor", labelbottom=False)
         if key == "ratio":

@@ -173,7 +173,7 @@ def add_peft_adapters(model, rank):
             weight.data.copy_(torch.from_numpy(adapter_weight(layer, which[0], weight.shape)))
 
 
-def case(name, build, toy, **size):
+def case(name, build, toy, jax_share, **size):
     return Case(
         f"train_step/{name}",
         [
@@ -184,7 +184,7 @@ def case(name, build, toy, **size):
         toy=toy,
         platform="gpu",
         tolerance=(0.01, 0.05, 0.15),
-        jax_share=0.35,
+        jax_share=jax_share,
     )
 
 
@@ -214,14 +214,22 @@ TOY_SAM = {
 }
 
 CASES = [
-    case("SAM ViT-B", sam, {"rows": 1, "changes": TOY_SAM}, rows=4, objects=4),
-    case("Qwen3.5-0.8B", qwen3_5, {"length": 32, "changes": TOY_QWEN3_5}, rows=2, length=2048),
+    case("SAM ViT-B", sam, {"rows": 1, "changes": TOY_SAM}, jax_share=0.14, rows=2, objects=8),
     case(
         "Qwen2.5-VL-3B with LoRA",
         qwen2_5_vl,
         {"length": 32, "side": 8, "changes": TOY_QWEN2_5_VL},
+        jax_share=0.24,  # The compiler plans 13 GB.
         rows=2,
         length=1024,
         side=48,
+    ),
+    case(
+        "Qwen3.5-0.8B",
+        qwen3_5,
+        {"length": 32, "changes": TOY_QWEN3_5},
+        jax_share=0.32,  # The compiler plans under 21 GB. transformers needs about 40 without fla.
+        rows=3,
+        length=1024,
     ),
 ]
