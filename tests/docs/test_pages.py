@@ -53,12 +53,16 @@ def test_the_code_runs(page, capsys):
     for block in to_run:
         for option in block.options:
             Path(option.removeprefix("title=")).write_text(block.code, encoding="utf-8")
+    # The README repeats commands of the other pages, where they run.
+    others = PAGES[1:] if page == PAGES[0] else []
+    repeated = [line for other in others for block in blocks(other) for line in commands(block)]
     supply("".join(block.code for block in to_run), Path.cwd())
 
     names = {"__name__": "__main__"}
     for block in to_run:
-        for arguments in filter(is_concrete, commands(block)):
-            run_command(arguments)
+        for arguments in commands(block):
+            if is_concrete(arguments) and arguments not in repeated:
+                run_command(arguments)
         if block.language == "python":
             exec(compile("\n" * block.line + block.code, page, "exec"), names)
             printed = capsys.readouterr().out.splitlines()
