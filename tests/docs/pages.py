@@ -39,8 +39,9 @@ def commands(block):
 
 
 def is_concrete(arguments):
-    """False for a synopsis, which has a placeholder such as MODEL, `$HOST` or `...`."""
-    return not any(re.fullmatch(r"[A-Z_]{3,}|\.\.\.|.*\$.*", word) for word in arguments)
+    """False with a placeholder, such as MODEL, `$HOST` or `...`, or a flag that looks for hosts."""
+    marks = r"[A-Z_]{3,}|\.\.\.|.*\$.*|--distributed|--coordinator.*"
+    return not any(re.fullmatch(marks, word) for word in arguments)
 
 
 def signature(function):
