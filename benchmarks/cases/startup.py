@@ -51,7 +51,7 @@ CASES = [
         size={"model": MODEL},
         toy={"model": None},
         tolerance=0,
-        rounds=3,
+        rounds=2,
     ),
     Case(
         "startup/help",
