@@ -135,11 +135,12 @@ def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):
     return Compiled([_read_report(output[0], *kernel, found[kernel[0]]) for kernel in lowered], hlo)
 
 
-def assert_sound(kernels, case, *, blocks=128, spilled_bytes=0):
-    """What the compile gate asks of kernels on tiles. Prints their rows for docs/kernels.md."""
+def assert_sound(kernels, case=None, *, blocks=128, spilled_bytes=0):
+    """What the compile gate asks of kernels on tiles. Prints a case's rows for the docs."""
     assert kernels
     for kernel in kernels:
-        print_row(kernel, case)
+        if case:
+            print_row(kernel, case)
         assert kernel.wgmmas, kernel
         assert not kernel.structure.loops_without_wgmma, kernel
         assert not kernel.serialised, kernel
@@ -155,7 +156,7 @@ def assert_sound(kernels, case, *, blocks=128, spilled_bytes=0):
 def print_row(kernel, case):
     name, kibibytes = kernel.name.rpartition("_")[2], -(-kernel.shared_bytes // 1024)
     usage = kernel.registers, kibibytes, kernel.spilled_bytes, kernel.structure.blocks
-    print("\n", case, f"`{name}`", kernel.structure.warpgroups, *usage, sep=" | ", end=" |")
+    print("\n", case, f"`{name}`", kernel.structure.warpgroups, *usage, sep=" | ", end=" |\n")
 
 
 def _jit_afresh(function):

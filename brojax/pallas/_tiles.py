@@ -23,10 +23,10 @@ PER_ROW = TILE.reduce(1)
 PER_COLUMN = TILE.reduce(0)
 
 
-def tiled(*shape: int, dtype: DTypeLike, swizzle: int | None = None) -> Any:
-    """Shared memory whose last two axes a wgmma can read. Two operands need the same swizzle."""
+def tiled(*shape: int, dtype: DTypeLike) -> Any:
+    """Shared memory whose last two axes a wgmma can read."""
     itemsize = jnp.dtype(dtype).itemsize
-    swizzle = swizzle or next(n for n in (128, 64, 32) if shape[-1] * itemsize % n == 0)
+    swizzle = next(n for n in (128, 64, 32) if shape[-1] * itemsize % n == 0)
     tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
     transforms = (tiling, plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
