@@ -130,7 +130,7 @@ def _run(*passes: _Pass, name: str, keep_states: bool = False) -> list[tuple[Val
         ours, part = (op(index_along("part"), jnp.int32(parts)) for op in (lax.div, lax.rem))
         columns = pl.ds(part * COLUMNS, COLUMNS)
         for i, scan in enumerate(passes):
-            in_refs = _Pass(scan.step, *inputs[i], scan.reverse)
+            in_refs = scan._replace(operands=inputs[i][0], state=inputs[i][1])
             pl.when(ours == i)(
                 functools.partial(_scan, in_refs, outputs[i], buffers, barriers[i], columns)
             )
