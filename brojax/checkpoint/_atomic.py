@@ -27,7 +27,7 @@ def replacing_files(folder: Path, outdated: Collection[str] = ()) -> Iterator[Pa
         gone = [name for name in outdated if not (staging / name).exists()]
         (staging / _OUTDATED).write_text(json.dumps(gone))
         for path in [*staging.rglob("*"), staging]:
-            _flush(path)
+            flush(path)
         staging.rename(folder / _COMMITTED)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -41,11 +41,11 @@ def replacing_file(file: Path) -> Iterator[Path]:
     partial = file.with_name(f".{file.name}.partial")
     try:
         yield partial
-        _flush(partial)
+        flush(partial)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
-    _flush(file.parent)
+    flush(file.parent)
 
 
 def complete_replacement(folder: Path) -> None:
@@ -63,11 +63,11 @@ def complete_replacement(folder: Path) -> None:
             path.replace(target)
     for name in json.loads(listing.read_text()) if listing.exists() else ():
         (folder / Path(name).name).unlink(missing_ok=True)
-    _flush(folder)
+    flush(folder)
     shutil.rmtree(committed)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -41,11 +41,22 @@ def locate(source: Source, revision: str | None = None, *, weights: bool = True)
     if not isinstance(source, str) or source.startswith((".", "/", "~")):
         raise FileNotFoundError(f"there is no folder {source}")
 
-    folder = _download(source, revision, [*COMPANIONS, INDEX])
-    if weights and (folder / CONFIG).exists():
-        names = weight_files(folder) if (folder / INDEX).exists() else [WEIGHTS]
-        _download(source, revision, names)
+    from huggingface_hub.utils import disable_progress_bars
+
+    with disable_progress_bars():  # These files are small.
+        folder = _download(source, revision, [*COMPANIONS, INDEX])
+    if weights:
+        fetch_weights(source, folder)
     return folder
+
+
+def fetch_weights(source: Source, folder: Path) -> None:
+    """If `locate` found `source` on the hub, download the weights that its folder still lacks."""
+    if Path(source).expanduser().is_dir():
+        return
+    names = weight_files(folder) if (folder / INDEX).exists() else [WEIGHTS]
+    if missing := [name for name in names if not (folder / name).exists()]:
+        _download(str(source), folder.name, missing)  # A snapshot is named after its commit.
 
 
 def weight_files(folder: Path) -> list[str]:

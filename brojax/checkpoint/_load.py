@@ -1,5 +1,6 @@
 """Builds a model from a config, or from a checkpoint without ever holding a random copy."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -15,12 +16,13 @@ from jax.typing import DTypeLike
 from brojax.checkpoint._folder import (
     CONFIG,
     Source,
+    fetch_weights,
     locate,
     read_companions,
     read_json,
     weight_files,
 )
-from brojax.checkpoint._names import Weight, weights_on_disk
+from brojax.checkpoint._names import Weight, region, weights_on_disk
 from brojax.checkpoint._tensors import Stored, main_dtype, read_headers, require_same_tensors
 from brojax.models._pretrained import Carried, Origin, Pretrained
 from brojax.models._registry import model_class
@@ -47,14 +49,16 @@ def load(
             weights.
         param_dtype: the type to hold the weights in. By default `dtype`; with neither, each
             tensor stays as it is stored.
-        mesh: split each weight over this mesh's `fsdp` axis, and repeat it over the others.
+        mesh: split each weight over this mesh's `fsdp` axis, and repeat it over the others. A host
+            reads only the parts that its own devices hold.
         revision: a branch, tag or commit of a hub id.
     """
     dtype, param_dtype = float_type("dtype", dtype), float_type("param_dtype", param_dtype or dtype)
-    settings = Settings(read_json(locate(source, revision, weights=False) / CONFIG))
+    folder = locate(source, revision, weights=False)
+    settings = Settings(read_json(folder / CONFIG))
     cls = model_class(settings)
     config = cls._read_config(settings)  # Refuse a config before its weights are downloaded.
-    folder = locate(source, revision)
+    fetch_weights(source, folder)
     stored = read_headers(folder / name for name in weight_files(folder))
     stored_dtype = main_dtype(stored.values())
 
@@ -68,7 +72,7 @@ def load(
     for weight in sorted(weights, key=lambda weight: -math.prod(weight.variable.shape)):
         as_stored = param_dtype is None or isinstance(weight.variable, Carried)
         held = stored[weight.pieces[0].name].dtype if as_stored else weight.variable.dtype
-        weight.variable.set_value(_to_devices(weight.assemble(stored, held), mesh))
+        weight.variable.set_value(_to_devices(weight, stored, held, mesh))
     return model
 
 
@@ -130,10 +134,14 @@ def _match(model: Pretrained, stored: Mapping[str, Stored], folder: Path) -> lis
     return weights_on_disk(model, stored) if untied else weights
 
 
-def _to_devices(value: np.ndarray, mesh: jax.sharding.Mesh | None) -> jax.Array:
+def _to_devices(
+    weight: Weight, stored: Mapping[str, Stored], dtype: Any, mesh: jax.sharding.Mesh | None
+) -> jax.Array:
+    shape = weight.variable.shape
     if mesh is None:
-        return jax.block_until_ready(jax.device_put(value))
-    sharding = weight_sharding(value.shape, mesh)
-    return jax.block_until_ready(
-        jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+        return jax.block_until_ready(jax.device_put(weight.assemble(stored, dtype, region(shape))))
+    read = functools.cache(functools.partial(weight.assemble, stored, dtype))  # Replicas share it.
+    array = jax.make_array_from_callback(
+        shape, weight_sharding(shape, mesh), lambda index: read(region(shape, index or ()))
     )
+    return jax.block_until_ready(array)

@@ -1,6 +1,7 @@
 """Maps a model's weights to the tensors that stand for them on disk, in both directions."""
 
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from flax import nnx
 from brojax.checkpoint._tensors import Stored
 from brojax.models._pretrained import Carried, Pretrained
 from brojax.nn._layout import Layout, Piece, stored_as
+
+Region = tuple[range, ...]  # The indices along each axis of a weight.
 
 
 class Weight(NamedTuple):
@@ -29,12 +32,35 @@ class Weight(NamedTuple):
         zero = np.zeros((), self.variable.dtype)
         return self.tensors(np.broadcast_to(zero, self.variable.shape))
 
-    def assemble(self, stored: Mapping[str, Stored], dtype: Any) -> np.ndarray:
-        value = np.empty(self.variable.shape, dtype)
+    def assemble(self, stored: Mapping[str, Stored], dtype: Any, wanted: Region) -> np.ndarray:
+        """Read a region of the weight, and no more of the files than that takes."""
+        value = np.empty([len(span) for span in wanted], dtype)
         for piece in self.pieces:
-            view = _view(value, piece)
-            view[...] = stored[piece.name].read().reshape(view.shape)
+            held = region(self.variable.shape, piece.part)
+            common = tuple(map(_overlap, held, wanted))
+            if not all(common):
+                continue
+            axes = piece.axes or range(len(held))
+            index = _index([common[axis] for axis in axes], [held[axis] for axis in axes])
+            if piece.shape is None:
+                part = stored[piece.name].read(None if common == held else index)
+            else:
+                part = stored[piece.name].read().reshape([len(held[axis]) for axis in axes])[index]
+            value[*_index(common, wanted), ...].transpose(axes)[...] = part
         return value
+
+
+def region(shape: Sequence[int], index: Sequence[slice] = ()) -> Region:
+    """What `index` picks from an array of this shape."""
+    return tuple(
+        range(size)[index[i] if i < len(index) else slice(None)] for i, size in enumerate(shape)
+    )
+
+
+def renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    """Swap the first of `prefixes` that `name` starts with for its value."""
+    start = next((start for start in prefixes if name.startswith(start)), "")
+    return prefixes.get(start, "") + name.removeprefix(start)
 
 
 def weights_on_disk(model: Pretrained, names: Collection[str]) -> list[Weight]:
@@ -44,14 +70,11 @@ def weights_on_disk(model: Pretrained, names: Collection[str]) -> list[Weight]:
         return sum(piece.name in names for piece in pieces)
 
     def laid_out(prefixes: dict[str, str]) -> Iterator[Weight]:
-        def renamed(name: str) -> str:
-            start = next((start for start in prefixes if name.startswith(start)), "")
-            return prefixes.get(start, "") + name.removeprefix(start)
-
-        aliases = {renamed(alias): renamed(name) for alias, name in model._aliases().items()}
+        rename = functools.partial(renamed, prefixes=prefixes)
+        aliases = {rename(alias): rename(name) for alias, name in model._aliases().items()}
         for path, variable, layouts in _variables(model):
             options = [
-                tuple(piece._replace(name=renamed(path + piece.name)) for piece in layout)
+                tuple(piece._replace(name=rename(path + piece.name)) for piece in layout)
                 for layout in layouts
             ]
             pieces = max(options, key=matches)
@@ -77,5 +100,14 @@ def _variables(model: Pretrained) -> Iterator[tuple[str, nnx.Variable, tuple[Lay
 
 
 def _view(value: np.ndarray, piece: Piece) -> np.ndarray:
-    part = value[piece.part or ...]
+    part = value[*piece.part, ...]
     return part if piece.axes is None else part.transpose(piece.axes)
+
+
+def _overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _index(inner: Sequence[range], outer: Sequence[range]) -> tuple[slice, ...]:
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)

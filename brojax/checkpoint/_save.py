@@ -1,5 +1,6 @@
 """Writes a model as a Hugging Face folder."""
 
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
+from brojax._hosts import write_once
 from brojax.checkpoint._atomic import complete_replacement, replacing_files
 from brojax.checkpoint._folder import (
     CONFIG,
@@ -31,7 +33,8 @@ def save(model: Any, folder: Source, *, dtype: DTypeLike | None = None) -> None:
 
     It holds the weights, in `dtype` or as the model holds them, and the config, tokenizer and
     processor files that came with the model. An earlier model in the folder is replaced in one
-    step, and other files stay.
+    step, and other files stay. If the model lies on several hosts, each calls this, and the first
+    writes.
     """
     if not isinstance(model, Pretrained):
         raise TypeError(
@@ -40,21 +43,27 @@ def save(model: Any, folder: Source, *, dtype: DTypeLike | None = None) -> None:
         )
     folder, dtype = Path(folder).expanduser(), float_type("dtype", dtype)
     weights = weights_on_disk(model, model._origin.tensor_names)
+    write = functools.partial(_write_folder, folder, model._origin, weights, dtype)
+    write_once(write, [weight.variable.get_value() for weight in weights])
+
+
+def _write_folder(
+    folder: Path, origin: Origin, weights: list[Weight], dtype: Any, values: Iterator[np.ndarray]
+) -> None:
     shards = list(_shards(weights, dtype))
     written = np.dtype(dtype).name if dtype else main_dtype(w.variable for w in weights)
-
     complete_replacement(folder)
-    with replacing_files(folder, _outdated_files(folder, model._origin)) as staging:
-        for name, content in model._origin.files:
+    with replacing_files(folder, _outdated_files(folder, origin)) as staging:
+        for name, content in origin.files:
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
-        if written != model._origin.dtype:
-            config = json.loads(model._origin.file(CONFIG) or "{}")
+        if written != origin.dtype:
+            config = json.loads(origin.file(CONFIG) or "{}")
             _write_json(_with_dtype(config, written), staging / CONFIG)
         if len(shards) == 1:
-            write_tensors(_on_host(shards[0], dtype), staging / WEIGHTS)
+            write_tensors(_tensors(shards[0], values, dtype), staging / WEIGHTS)
         else:
-            _write_shards(shards, dtype, staging)
+            _write_shards(shards, values, dtype, staging)
 
 
 def _outdated_files(folder: Path, origin: Origin) -> list[str]:
@@ -78,11 +87,13 @@ def _holds_another_model(folder: Path, origin: Origin) -> bool:
     return _with_dtype(theirs, "any") != _with_dtype(ours, "any")
 
 
-def _write_shards(shards: list[list[Weight]], dtype: Any, folder: Path) -> None:
+def _write_shards(
+    shards: list[list[Weight]], values: Iterator[np.ndarray], dtype: Any, folder: Path
+) -> None:
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_tensors(_on_host(shard, dtype), folder / file)
+        write_tensors(_tensors(shard, values, dtype), folder / file)
         weight_map |= {name: file for weight in shard for name, _ in weight.templates()}
     size = sum(_bytes(weight, dtype) for shard in shards for weight in shard)
     _write_json({"metadata": {"total_size": size}, "weight_map": weight_map}, folder / INDEX)
@@ -109,11 +120,13 @@ def _bytes(weight: Weight, dtype: Any) -> int:
     return sum(t.size for _, t in weight.templates()) * _written_type(weight, dtype).itemsize
 
 
-def _on_host(weights: list[Weight], dtype: Any) -> dict[str, np.ndarray]:
+def _tensors(
+    weights: list[Weight], values: Iterator[np.ndarray], dtype: Any
+) -> dict[str, np.ndarray]:
     return {
         name: tensor.astype(_written_type(weight, dtype), order="C", copy=False)
         for weight in weights
-        for name, tensor in weight.tensors(np.asarray(weight.variable[...]))
+        for name, tensor in weight.tensors(next(values))
     }
 
 

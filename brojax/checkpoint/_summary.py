@@ -28,7 +28,7 @@ def _headers_on_the_hub(hub_id: str) -> list[Stored]:
     except errors.NotASafetensorsRepoError:
         raise ValueError(f"{hub_id} has no weights as safetensors") from None
     return [
-        Stored(name, tuple(info.shape), stored_dtype(name, info.dtype), reader=None)
+        Stored(name, tuple(info.shape), stored_dtype(name, info.dtype))
         for file in files
         for name, info in file.tensors.items()
     ]

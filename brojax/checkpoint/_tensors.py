@@ -24,10 +24,15 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    reader: Any
+    file: Path | None = None
+    reader: Any = None
 
-    def read(self) -> np.ndarray:
-        return self.reader.get_tensor(self.name)
+    def read(self, index: tuple[slice, ...] | None = None) -> np.ndarray:
+        if index is None:
+            return self.reader.get_tensor(self.name)
+        # `reader` would read the whole tensor first. A map reads the pages that it touches.
+        with safe_open(self.file, "np") as mapped:
+            return mapped.get_slice(self.name)[index]
 
 
 def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
@@ -45,7 +50,7 @@ def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
             if name in tensors:
                 raise ValueError(f"{name} is in {file} and in another shard too")
             dtype = stored_dtype(name, header.get_dtype())
-            tensors[name] = Stored(name, tuple(header.get_shape()), dtype, reader)
+            tensors[name] = Stored(name, tuple(header.get_shape()), dtype, file, reader)
     return tensors
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from brojax._hosts import write_once
 from brojax.checkpoint._atomic import replacing_file
 from brojax.checkpoint._folder import Source
 from brojax.checkpoint._tensors import read_headers, require_same_tensors, write_tensors
@@ -24,8 +25,13 @@ def save_weights(module: nnx.Module, file: Source) -> None:
     file = Path(file).expanduser()
     if file.is_dir():
         raise IsADirectoryError(f"{file} is a folder; save_weights needs the path of a file")
-    with replacing_file(file) as partial:
-        write_tensors({name: array for name, _, array in _arrays(module)}, partial)
+    arrays = {name: array for name, _, array in _arrays(module)}
+
+    def write(values: Iterator[np.ndarray]) -> None:
+        with replacing_file(file) as partial:
+            write_tensors(dict(zip(arrays, values, strict=True)), partial)
+
+    write_once(write, list(arrays.values()))
 
 
 def load_weights(module: nnx.Module, file: Source) -> None:

@@ -12,6 +12,7 @@ from brojax.checkpoint._folder import Source
 from brojax.data._documents import Document, Encoder, counted
 from brojax.data._files import read_rows
 from brojax.data._processor import TextProcessor
+from brojax.data._share import OwnRows, Shareable
 from brojax.ops._checks import Checks
 from brojax.ops._linear_cross_entropy import IGNORED
 
@@ -83,7 +84,7 @@ def load_dataset(
     return data
 
 
-class Dataset:
+class Dataset(Shareable):
     """Packed batches. Iterating gives one pass over them, and `len` the batches in it.
 
     Called with a number, it gives that batch of an endless stream, shuffled anew for each pass.
@@ -103,28 +104,41 @@ class Dataset:
         fingerprint: str,
     ) -> None:
         self._rows, self._processor, self._config = rows, processor, config
-        self._shape, self._seed, self._fingerprint = shape, seed, fingerprint
+        self._batch_size, self._seq_len = shape
+        self._seed, self._fingerprint = seed, fingerprint
 
     def __len__(self) -> int:
-        return -(-len(self._rows) // self._shape[0])
+        return -(-len(self._rows) // self._batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        size = self._shape[0]
+        size = self._batch_size
         for start in range(0, len(self._rows), size):
             rows = self._rows[start : start + size]
             yield self._batch(rows + [[]] * (size - len(rows)))
 
     def __call__(self, index: int) -> Batch:
-        size = self._shape[0]
+        size = self._batch_size
         return self._batch([self._row(n) for n in range(index * size, (index + 1) * size)])
 
     def _row(self, position: int) -> list[Document]:
-        """Any row of the stream is found alone, so a host can build just its share of a batch."""
         passes, offset = divmod(position, len(self._rows))
         return self._rows[_shuffled(len(self._rows), self._seed, 2 + passes)[offset]]
 
     def _batch(self, rows: Sequence[Sequence[Document]]) -> Batch:
-        shape = (len(rows), self._shape[1])
+        if (share := self._share) is None:
+            return self._prepared(rows)
+        batch = self._prepared(share.of(rows))
+        # Every host needs room for as many image tokens as the fullest device has.
+        if most := max(map(self._image_tokens, share.cut(rows))):
+            batch = self._config._split_media(batch, len(share.own), most)
+        return OwnRows(batch)
+
+    def _image_tokens(self, rows: Sequence[Sequence[Document]]) -> int:
+        seeing = (document for row in rows for document in row if document.images)
+        return sum(int((document.ids == self._config.image_token_id).sum()) for document in seeing)
+
+    def _prepared(self, rows: Sequence[Sequence[Document]]) -> Batch:
+        shape = (len(rows), self._seq_len)
         ids = np.zeros(shape, np.int32)
         labels, segments = np.full_like(ids, IGNORED), np.full_like(ids, -1)
         for index, row in enumerate(rows):
@@ -147,7 +161,7 @@ class Dataset:
         tokens = sum(len(document.ids) for document in documents)
         targets = sum(int(document.is_target.sum()) for document in documents)
         batches = f"{len(self):,} batch{'es' * (len(self) != 1)}"
-        shape = " x ".join(map(str, self._shape))
+        shape = f"{self._batch_size} x {self._seq_len}"
         return (
             f"{counted(tokens, 'token')} with {counted(targets, 'target')}, in {batches} of {shape}"
         )

@@ -9,6 +9,7 @@ import numpy as np
 from brojax.data._images import read_image
 from brojax.data._mask_files import Pair, read_labels
 from brojax.data._sam_processor import SamProcessor
+from brojax.data._share import OwnRows, Shareable
 from brojax.models.sam._prompts import ABSENT, BOTTOM_RIGHT, FOREGROUND, TOP_LEFT
 
 Batch = dict[str, np.ndarray]
@@ -18,7 +19,7 @@ _BOX_NOISE = 0.05  # The spread of a box's edges, as a share of its side.
 _ORDER, _PROMPTS = range(2)  # Independent streams from one seed.
 
 
-class _Examples:
+class _Examples(Shareable):
     """`embeddings`, if given, hold each image's encoding, which then stands in for its pixels."""
 
     def __init__(
@@ -34,9 +35,14 @@ class _Examples:
         self._pairs, self._processor, self._embeddings = pairs, processor, embeddings
         self._batch_size, self._objects, self._seed = batch_size, objects, seed
 
-    def _batch(self, places: Sequence[int], pairs: Sequence[Pair]) -> Batch:
-        rows = [self._example(*item) for item in zip(places, pairs, strict=True)]
-        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+    def _batch(self, number: int) -> Batch:
+        places = range(number * self._batch_size, (number + 1) * self._batch_size)
+        rows = list(map(self._row, self._share.of(places) if self._share else places))
+        batch = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+        return OwnRows(batch) if self._share else batch
+
+    def _row(self, place: int) -> Batch:
+        raise NotImplementedError
 
     def _example(self, place: int, pair: Pair) -> Batch:
         rng, fit = np.random.default_rng([self._seed, _PROMPTS, place]), self._processor
@@ -67,12 +73,12 @@ class TrainingBatches(_Examples):
     """A pure function of the batch's number. Each pass over the images has a new order."""
 
     def __call__(self, number: int) -> Batch:
-        places = range(number * self._batch_size, (number + 1) * self._batch_size)
-        return self._batch(places, [self._pair_at(place) for place in places])
+        return self._batch(number)
 
-    def _pair_at(self, place: int) -> Pair:
+    def _row(self, place: int) -> Batch:
         epoch, offset = divmod(place, len(self._pairs))
-        return self._pairs[_shuffled(self._seed, epoch, len(self._pairs))[offset]]
+        order = _shuffled(self._seed, epoch, len(self._pairs))
+        return self._example(place, self._pairs[order[offset]])
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -91,11 +97,12 @@ class HeldOutBatches(_Examples):
         return -(-len(self._pairs) // self._batch_size)
 
     def __getitem__(self, number: int) -> Batch:
-        start = range(len(self))[number] * self._batch_size
-        places = range(start, start + self._batch_size)
-        batch = self._batch(places, [self._pairs[place % len(self._pairs)] for place in places])
-        batch["object_mask"][len(self._pairs) - start :] = False
-        return batch
+        return self._batch(range(len(self))[number])
+
+    def _row(self, place: int) -> Batch:
+        example = self._example(place, self._pairs[place % len(self._pairs)])
+        example["object_mask"] &= place < len(self._pairs)  # The last batch is filled with repeats.
+        return example
 
 
 def draw_prompt(mask: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -144,17 +144,18 @@ class _Experts(nnx.Module):
     @property
     def _on_disk(self) -> OnDisk:
         """A tensor for each expert, which every version of transformers reads, or one for all."""
-        count, hidden, _ = self.down_proj.shape
+        count, hidden, features = self.down_proj.shape
 
-        def per_expert(**columns: slice) -> Layout:
+        def per_expert(shape: tuple[int, int], **columns: slice) -> Layout:
             return tuple(
-                Piece(f"{expert}.{name}.weight", (1, 0), (expert, ..., part))
-                for expert in range(count)
+                Piece(f"{i}.{name}.weight", (0, 2, 1), (slice(i, i + 1), slice(None), part), shape)
+                for i in range(count)
                 for name, part in columns.items()
             )
 
+        halves = {"gate_proj": slice(hidden), "up_proj": slice(hidden, None)}
         separate = {
-            "gate_up_proj": per_expert(gate_proj=slice(hidden), up_proj=slice(hidden, None)),
-            "down_proj": per_expert(down_proj=slice(None)),
+            "gate_up_proj": per_expert((hidden, features), **halves),
+            "down_proj": per_expert((features, hidden), down_proj=slice(None)),
         }
         return {name: (each, *stored_as(name, axes=(0, 2, 1))) for name, each in separate.items()}

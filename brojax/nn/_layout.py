@@ -4,7 +4,7 @@ A layer's `_on_disk` maps each attribute that is not stored as it is held, under
 the layouts in which it may be found. The first one is written for a model that was not loaded.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Piece(NamedTuple):
@@ -12,7 +12,7 @@ class Piece(NamedTuple):
 
     name: str  # Relative to the layer.
     axes: tuple[int, ...] | None = None
-    part: tuple[Any, ...] = ()
+    part: tuple[slice, ...] = ()
     shape: tuple[int, ...] | None = None
 
 

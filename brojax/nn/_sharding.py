@@ -1,13 +1,34 @@
-"""Where weights lie on a mesh."""
+"""Where weights and activations lie on a mesh."""
+
+import math
+from typing import Any
 
 import jax
 
+from brojax.pallas._sharding import BATCH_AXES
+
 
 def weight_sharding(shape: tuple[int, ...], mesh: jax.sharding.Mesh) -> jax.NamedSharding:
-    """Split the longest axis that the mesh's `fsdp` axis divides. With none, repeat the weight."""
+    """Split the first axis that the mesh's `fsdp` axis divides. With none, repeat the weight.
+
+    The parts of a first axis are gathered without a transpose, and are whole experts.
+    """
     parts = mesh.shape.get("fsdp", 1)
-    divisible = [axis for axis, size in enumerate(shape) if parts > 1 and size % parts == 0]
-    split = max(divisible, key=shape.__getitem__, default=None)
+    split = next((i for i, size in enumerate(shape) if parts > 1 and size % parts == 0), None)
     return jax.NamedSharding(
         mesh, jax.P(*("fsdp" if i == split else None for i in range(len(shape))))
     )
+
+
+def row_spec(shape: tuple[int, ...], mesh: Any) -> jax.P:
+    """Split the first axis over the whole mesh, or over as much of it as divides that axis."""
+    axes = [axis for axis in mesh.auto_axes if axis in BATCH_AXES] if shape else []
+    while axes and shape[0] % math.prod(mesh.shape[axis] for axis in axes):
+        axes.pop()
+    return jax.P(tuple(axes)) if axes else jax.P()
+
+
+def split_by_rows(x: jax.Array) -> jax.Array:
+    """On the context's Auto axes, keep x with its rows, so that weights travel and it does not."""
+    spec = row_spec(x.shape, jax.sharding.get_abstract_mesh())
+    return jax.lax.with_sharding_constraint(x, spec) if spec else x

@@ -11,7 +11,7 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh
 
-_BATCH_AXES = ("data", "fsdp")
+BATCH_AXES = ("data", "fsdp")
 
 
 def per_shard(function: Callable[..., Any], *operands: Any, axes: tuple, result_axes: Any) -> Any:
@@ -65,7 +65,7 @@ def _assign(mesh: AbstractMesh, names: list[str], sizes: dict[str, int]) -> dict
     """Give each mesh axis to the batch or the heads. One that divides neither repeats the work."""
     split: dict[str, list[str]] = {"b": [], "h": []}
     for name in names:
-        for letter in "bh" if name in _BATCH_AXES else "hb":
+        for letter in "bh" if name in BATCH_AXES else "hb":
             if sizes[letter] and sizes[letter] % mesh.shape[name] == 0:
                 split[letter].append(name)
                 sizes[letter] //= mesh.shape[name]

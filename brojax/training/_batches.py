@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from brojax._hosts import to_host
 
 
 class Batches:
@@ -30,7 +33,7 @@ class Batches:
         digest = hashlib.sha256(str(_is_indexed(self.data) and len(self.data)).encode())
         seen = self.data if isinstance(self.data, list | tuple) else self._first
         for leaf in jax.tree.leaves(seen):
-            array = np.asarray(as_numbers(leaf))
+            array = to_host(as_numbers(leaf))
             digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
         return digest.hexdigest()
 
@@ -68,14 +71,17 @@ def finite(data: Any) -> Any:
     return list(data) if isinstance(data, Iterator) else data
 
 
-def size_of(batch: Any) -> tuple[str, int]:
-    """The unit of throughput, and how many of them the batch holds. Padding does not count."""
-    if isinstance(batch, Mapping) and "input_ids" in batch:
-        real = np.ones(np.shape(batch["input_ids"]), bool)
-        real &= np.asarray(batch.get("attention_mask", 1)) != 0
-        real &= np.asarray(batch.get("segment_ids", 0)) >= 0
-        return "tokens", int(real.sum())
-    return "examples", next((np.shape(x)[0] for x in jax.tree.leaves(batch) if np.ndim(x)), 1)
+def unit_of(batch: Any) -> str:
+    """What throughput is counted in."""
+    return "tokens" if isinstance(batch, Mapping) and "input_ids" in batch else "examples"
+
+
+def size_of(batch: Any) -> jax.Array:
+    """How many of its unit the batch holds, over all hosts. Padding does not count."""
+    if unit_of(batch) == "examples":
+        return jnp.float32(next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1))
+    real = (batch.get("attention_mask", 1) != 0) & (batch.get("segment_ids", 0) >= 0)
+    return jnp.broadcast_to(real, batch["input_ids"].shape).sum(dtype=jnp.float32)
 
 
 def is_key(array: Any) -> bool:

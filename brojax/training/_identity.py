@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from brojax._hosts import to_host
 from brojax.checkpoint._folder import CONFIG
 from brojax.models._pretrained import Pretrained
 from brojax.training._step import Learner, Named, values
@@ -23,7 +24,7 @@ def identify(learner: Learner, data: str, accumulate: int) -> Identity:
     config = model._origin.file(CONFIG) if isinstance(model, Pretrained) else None
     weights = named_leaves(values(learner.trained | learner.frozen))
     with learner.placement.active():
-        samples = {name: _sample(weight).tolist() for name, weight in weights.items()}
+        samples = {name: _sample(weight) for name, weight in weights.items()}
     return {
         "data": data,
         "accumulate": accumulate,
@@ -31,7 +32,7 @@ def identify(learner: Learner, data: str, accumulate: int) -> Identity:
         "shapes": _shapes(values(learner.variables)),
         "trained": sorted(learner.trained),
         "optimizer": _shapes(learner.optimizer_state),
-        "samples": samples,
+        "samples": {name: to_host(sample).tolist() for name, sample in samples.items()},
     }
 
 

@@ -4,10 +4,9 @@ import contextlib
 import itertools
 import math
 import numbers
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,15 @@ import jax
 import optax
 from flax import nnx
 
+from brojax._hosts import all_same, together
 from brojax.checkpoint._folder import Source
 from brojax.ops._checks import Checks
-from brojax.training._batches import Batches, finite, size_of
+from brojax.training._batches import Batches, finite, unit_of
 from brojax.training._identity import identify
 from brojax.training._progress import Display, Record
 from brojax.training._run_folder import opened
 from brojax.training._step import Learner, LossFn
+from brojax.training._stopping import Stop, deferred_stops
 
 _MOST_NON_FINITE_STEPS = 10
 _NOT_FINITE, _NO_TARGETS = "its loss or gradient is not finite", "it has no targets"
@@ -72,10 +73,12 @@ def train(
             the same. By default it is `model.loss(**batch)`.
         trainable: an NNX filter that chooses among the model's `nnx.Param`s. The others have
             neither gradients nor optimiser state.
-        out: a folder for `metrics.jsonl`, `loss.png` and a checkpoint, which is saved at the end
-            and on Ctrl-C or SIGTERM. One that holds a run is refused, unless `resume` is set.
+        out: a folder for `metrics.jsonl`, `loss.png` and a checkpoint, which is saved at the end,
+            on Ctrl-C or SIGTERM, and when `data` or `callback` raises. One that holds a run is
+            refused, unless `resume` is set.
         mesh: with the axes `data` and `fsdp`. Batches are split over both, and weights, gradients
             and optimiser state over `fsdp`. By default, the mesh that the weights are on.
+            If it spans several hosts, each makes this same call, and they need to share `out`.
         accumulate: the batches in one step. Each weighs as much as its count.
         clip_norm: scale the gradient down to at most this global norm.
         remat: recompute each block of a brojax model in the backward pass, to save memory. Blocks
@@ -84,17 +87,22 @@ def train(
         eval_every, save_every: also evaluate, or save, after every so many steps.
         resume: carry on from the checkpoint in `out`, if it has one. Pass the model as it was at
             the start, and the same data.
-        callback: called with each record, when the model holds that step's weights. The next step
-            overwrites those arrays, so copy any that you keep.
+        callback: called on every host with each record, when the model holds that step's weights.
+            The next step overwrites those arrays, so copy any that you keep.
         progress: show a progress bar on standard error.
     """
-    counts = {"steps": steps, "accumulate": accumulate}
-    _check(counts | {"eval_every": eval_every, "save_every": save_every}, clip_norm)
+    counts = {
+        "steps": steps,
+        "accumulate": accumulate,
+        "eval_every": eval_every,
+        "save_every": save_every,
+    }
+    _check(counts, clip_norm)
     if out is None and (resume or save_every):
         raise ValueError("train: resume and save_every need a folder, and out is None")
     if eval_data is None and eval_every:
         raise ValueError("train: eval_every needs held-out batches, and eval_data is None")
-    batches, eval_data = Batches(data), None if eval_data is None else finite(eval_data)
+    eval_data = None if eval_data is None else finite(eval_data)
     learner = Learner(
         model,
         optimizer,
@@ -104,6 +112,9 @@ def train(
         clip_norm=clip_norm,
         remat=remat,
     )
+    with together():
+        batches = Batches(learner.placement.own_share(data))
+    _require_one_job(batches, counts)
 
     with contextlib.ExitStack() as stack:
         run = None
@@ -120,25 +131,27 @@ def train(
         if done and progress:
             display.note(f"resumed after step {done}")
 
-        def publish(record: Record) -> None:
+        def publish(record: Record, guard: Callable[[], AbstractContextManager[None]]) -> None:
             step = record["step"]
             if eval_data is not None and (step in (0, steps) or _is_due(step, eval_every)):
                 record["eval_loss"] = _finite_or_none(learner.mean_loss(eval_data))
             records.append(record)
-            if run:
-                run.record(record)
-            display.show(record)
-            if callback is not None:
-                callback(dict(record))
+            with guard():
+                if run:
+                    run.record(record)
+                display.show(record)
+            with guard():
+                if callback is not None:
+                    callback(dict(record))
 
         if eval_data is not None and not done:
-            publish({"step": 0})
-        signals = stack.enter_context(_deferred_signals())
+            publish({"step": 0}, together)
+        stop = stack.enter_context(deferred_stops())
         stream = batches.starting_at(done * accumulate)
-        for record in _steps(learner, stream, range(done + 1, steps + 1), accumulate):
-            publish(record)
+        for record in _steps(learner, stream, range(done + 1, steps + 1), accumulate, stop):
+            publish(record, stop.deferring)
             _stop_if_diverged(records)
-            step, stopping = record["step"], bool(signals)
+            step, stopping = record["step"], stop.is_due()
             # Weights that give no finite loss should not replace a checkpoint that does.
             regular = _is_due(step, save_every) and record.get("skipped") != _NOT_FINITE
             if run and (regular or stopping or step == steps):
@@ -146,32 +159,44 @@ def train(
             if stopping:
                 display.note(f"stopped after step {step}" + (f", saved in {out}" if run else ""))
                 break
-    if signals:
-        raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
     return records
 
 
 def _steps(
-    learner: Learner, stream: Iterator[Any], steps: range, accumulate: int
+    learner: Learner, stream: Iterator[Any], steps: range, accumulate: int, stop: Stop
 ) -> Iterator[Record]:
-    upcoming = list(itertools.islice(stream, accumulate)) if steps else []
+    with together():
+        upcoming = list(itertools.islice(stream, accumulate)) if steps else []
     for step in steps:
         began, batches = time.perf_counter(), upcoming
         pending = learner.step(batches)
         if step != steps[-1]:  # The host reads on while the device works.
-            upcoming = list(itertools.islice(stream, accumulate))
+            with stop.deferring():
+                upcoming = list(itertools.islice(stream, accumulate))
         measured = {name: float(value) for name, value in jax.device_get(pending).items()}
         seconds = time.perf_counter() - began
 
-        count = measured.pop("count")
+        count, size = measured.pop("count"), measured.pop("size")
         record: Record = {"step": step} | {k: _finite_or_none(v) for k, v in measured.items()}
-        units, sizes = zip(*map(size_of, batches), strict=True)
-        record[f"{units[0]}_per_second"] = sum(sizes) / seconds
+        record[f"{unit_of(batches[0])}_per_second"] = size / seconds
         if None in (record["loss"], record["grad_norm"]):
             record["skipped"] = _NOT_FINITE
         elif not count > 0:
             record |= {"loss": None, "skipped": _NO_TARGETS}
         yield record
+
+
+def _require_one_job(batches: Batches, counts: dict[str, Any]) -> None:
+    """Hosts that disagree would train on a mixture of their data, or wait for each other."""
+    if jax.process_count() == 1:
+        return
+    if not all_same(batches.fingerprint()):
+        raise ValueError(
+            "train: the hosts have different data; each needs the same whole batches, or arrays "
+            "that jax.make_array_from_process_local_data made from its own rows"
+        )
+    if not all_same(str(counts)):
+        raise ValueError(f"train: the hosts differ in one of {', '.join(counts)}")
 
 
 def _stop_if_diverged(records: list[Record]) -> None:
@@ -181,24 +206,6 @@ def _stop_if_diverged(records: list[Record]) -> None:
             f"train: the loss or its gradient was not finite in {limit} steps in a row, up to step "
             f"{records[-1]['step']}; look for NaN in the data, or lower the learning rate"
         )
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, so that the step can end first. A second Ctrl-C acts at once."""
-    received: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                previous = signal.signal(number, note)
-                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
-        yield received
 
 
 def _check(counts: dict[str, Any], clip_norm: float | None) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import jax
 import numpy as np
 from flax import nnx
 
+from brojax._hosts import write_once
 from brojax.checkpoint._atomic import complete_replacement, replacing_files
 from brojax.checkpoint._folder import Source, read_json
+from brojax.checkpoint._names import renamed
 from brojax.checkpoint._tensors import read_headers, require_same_tensors, write_tensors
 from brojax.models._pretrained import Pretrained
 from brojax.models._settings import Settings
@@ -52,14 +55,18 @@ def save_lora(model: nnx.Module, folder: Source, *, base_model: str | None = Non
         "alpha_pattern": {name: a.alpha for name, a in adapters.items() if a.alpha != first.alpha},
         "target_modules": sorted(adapters),
     }
-    tensors = {
-        key: np.asarray(factor[...]).mT
+    factors = {
+        key: factor[...]
         for name, adapter in adapters.items()
         for key, factor in zip(_keys(name), (adapter.lora_a, adapter.lora_b), strict=True)
     }
-    with replacing_files(Path(folder).expanduser()) as staging:
-        (staging / CONFIG).write_text(json.dumps(config, indent=2, default=float) + "\n")
-        write_tensors(tensors, staging / WEIGHTS)
+
+    def write(values: Iterator[np.ndarray]) -> None:
+        with replacing_files(Path(folder).expanduser()) as staging:
+            (staging / CONFIG).write_text(json.dumps(config, indent=2, default=float) + "\n")
+            write_tensors({key: next(values).mT for key in factors}, staging / WEIGHTS)
+
+    write_once(write, list(factors.values()))
 
 
 def load_lora(model: nnx.Module, folder: Source) -> None:
@@ -102,16 +109,11 @@ def _keys(name: str) -> tuple[str, str]:
 
 def _namings(model: nnx.Module) -> list[dict[str, str]]:
     """Each way of naming the linear layers, by path. The first is that of transformers' modules."""
-
-    def renamed(path: str, prefixes: dict[str, str]) -> str:
-        start = next((start for start in prefixes if f"{path}.".startswith(start)), "")
-        return (prefixes.get(start, "") + f"{path}.".removeprefix(start)).removesuffix(".")
-
     layouts = model._prefixes() if isinstance(model, Pretrained) else ({},)
     # However its checkpoint lies, a vision tower is under `model` once transformers has loaded it.
     ordered = sorted(layouts, key=lambda prefixes: "model.visual." not in prefixes.values())
     paths = linear_layers(model)
-    return [{path: renamed(path, prefixes) for path in paths} for prefixes in ordered]
+    return [{path: renamed(f"{path}.", prefixes)[:-1] for path in paths} for prefixes in ordered]
 
 
 def _read_config(file: Path) -> Settings:

@@ -1,8 +1,7 @@
 """Where the trainer keeps weights, optimiser state and batches."""
 
 import contextlib
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,9 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, Sharding, make_single_device_sharding
 
-from brojax.nn._sharding import weight_sharding
-
-AXES = ("data", "fsdp")
+from brojax.data._share import OwnRows, Share, Shareable
+from brojax.models.qwen_vl._inputs import split_media
+from brojax.nn._sharding import row_spec, weight_sharding
+from brojax.pallas._sharding import BATCH_AXES
 
 
 class Placement:
@@ -24,15 +24,13 @@ class Placement:
         self.home = meshes[0] if meshes else None
         mesh = self.home if mesh is None else mesh
         self.device = next(iter(held[0].device_set)) if held else jax.local_devices()[0]
-        self.mesh = None
-        if mesh is not None:
-            if not set(mesh.axis_names) <= set(AXES):
-                raise ValueError(
-                    f"train: the mesh has the axes {mesh.axis_names}; it needs them named data "
-                    "(weights repeated) or fsdp (weights split)"
-                )
-            # On Auto axes any model runs, whether or not it states how its values are split.
-            self.mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)
+        self.mesh = None if mesh is None else _on_auto_axes(mesh)
+        hosts = {d.process_index for d in ([self.device] if mesh is None else mesh.devices.flat)}
+        if len(hosts) != jax.process_count():
+            raise ValueError(
+                f"train: jax.distributed has joined {jax.process_count()} hosts; it needs a mesh "
+                "with devices of each"
+            )
 
     def active(self) -> AbstractContextManager[Any]:
         """The kernels look for the mesh here."""
@@ -49,22 +47,50 @@ class Placement:
             return weights
         return jax.lax.with_sharding_constraint(weights, jax.tree.map(self.sharding, weights))
 
-    def hand_back(self, weight: jax.Array) -> jax.Array:
+    def way_back(self, weight: Any) -> Sharding | None:
         """A model that came on Explicit axes goes back to them, for its owner to use there."""
-        if self.home is None or not self.home.explicit_axes or weight.is_deleted():
-            return weight
-        return jax.device_put(weight, weight_sharding(weight.shape, self.home))
+        if self.home is None or not self.home.explicit_axes:
+            return None
+        came = getattr(weight, "sharding", None)
+        on_home = isinstance(came, jax.NamedSharding)
+        return came if on_home else weight_sharding(np.shape(weight), self.home)
+
+    def own_share(self, data: Any) -> Any:
+        """brojax's own data can build just the rows that this host's devices take."""
+        if self.mesh is None or not isinstance(data, Shareable):
+            return data
+        devices = enumerate(self.mesh.devices.flat)
+        own = tuple(i for i, device in devices if device.process_index == jax.process_index())
+        return data._with_share(Share(self.mesh.size, own))
 
     def put_batch(self, batch: Any) -> Any:
         """Split each array by rows over the whole mesh, or as much of it as divides them."""
         if (mesh := self.mesh) is None:
             return batch
+        if isinstance(batch, OwnRows):
+            by_rows = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+            return jax.make_array_from_process_local_data(by_rows, dict(batch))
 
         def sharding(array: Any) -> Sharding:
-            rows = np.shape(array)[0] if np.ndim(array) else 1
-            axes = [axis for axis in AXES if axis in mesh.shape]
-            while rows % math.prod(mesh.shape[axis] for axis in axes):
-                axes.pop()
-            return jax.NamedSharding(mesh, jax.P(tuple(axes)) if axes and rows > 1 else jax.P())
+            return jax.NamedSharding(mesh, row_spec(np.shape(array), mesh))
 
-        return jax.device_put(batch, jax.tree.map(sharding, batch))
+        def put(array: Any) -> jax.Array:
+            if isinstance(array, jax.Array) or not np.ndim(array):
+                return jax.device_put(array, sharding(array))
+            # device_put would first gather each host's copy, to compare them.
+            return jax.make_array_from_callback(array.shape, sharding(array), array.__getitem__)
+
+        if isinstance(batch, Mapping) and "_cells" in batch:
+            shape = batch["_cells"].shape
+            batch = split_media(batch, shape[0] // sharding(batch["_cells"]).shard_shape(shape)[0])
+        return jax.tree.map(put, batch)
+
+
+def _on_auto_axes(mesh: Mesh) -> Mesh:
+    """On Auto axes any model runs, whether or not it states how its values are split."""
+    if not set(mesh.axis_names) <= set(BATCH_AXES):
+        raise ValueError(
+            f"train: the mesh has the axes {mesh.axis_names}; it needs them named data "
+            "(weights repeated) or fsdp (weights split)"
+        )
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)

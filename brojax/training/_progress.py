@@ -11,6 +11,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from brojax._hosts import is_first
+
 Record = dict[str, Any]
 
 _SECONDS_BETWEEN_LINES = 20
@@ -21,7 +23,9 @@ class Display:
 
     def __init__(self, done: int, steps: int, *, shown: bool) -> None:
         self.steps, self.shown = steps, shown
-        self.console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self.console = Console(
+            stderr=True, quiet=not is_first(), highlight=False, markup=False, soft_wrap=True
+        )
         columns = ("step", MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
         self.bar = Progress(
             *columns,

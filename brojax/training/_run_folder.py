@@ -5,13 +5,16 @@
     loss.png
     checkpoints/N/   Orbax: the trained weights, the model's state and the optimiser's after step N
 
-The place in the data is N times the batches in a step.
+The place in the data is N times the batches in a step. Of several hosts, each writes its part of a
+checkpoint, and the first all the rest.
 """
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
+import secrets
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -20,6 +23,8 @@ from typing import Any
 
 import jax
 
+from brojax._hosts import from_each, is_first, together
+from brojax.checkpoint._atomic import flush
 from brojax.checkpoint._folder import read_json
 from brojax.training._batches import as_numbers, is_key
 from brojax.training._identity import Identity, difference, named_leaves, remember
@@ -44,25 +49,34 @@ class RunFolder:
                 raise ValueError(f"cannot resume: the run in {self.path} began with {what}")
             self._restore(learner)
             identity = began
-        else:
-            (self.path / RUN).write_text(json.dumps({"format_version": FORMAT_VERSION} | identity))
-        self._remove_other_checkpoints()
         remember(learner.model, identity)
-        return self._records_up_to_checkpoint()
+        with together():
+            lines = self._lines_up_to_checkpoint()
+            if is_first():
+                if not self.step:
+                    run = {"format_version": FORMAT_VERSION} | identity
+                    (self.path / RUN).write_text(json.dumps(run))
+                self._remove_other_checkpoints()
+                with (self.path / METRICS).open("ab") as file:
+                    file.truncate(sum(map(len, lines)))  # The later steps are taken again.
+        return list(map(json.loads, lines))
 
     def record(self, record: Record) -> None:
-        with (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(record) + "\n")
+        if is_first():
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(record) + "\n")
 
     def save(self, learner: Learner, records: list[Record]) -> None:
         """The earlier checkpoint goes only once the new one is whole."""
         step = records[-1]["step"]
         if step > self.step:
-            for name in (RUN, METRICS):
-                with (self.path / name).open("a") as file:
-                    os.fsync(file.fileno())
+            with together():
+                for name in (RUN, METRICS) if is_first() else ():
+                    flush(self.path / name)
             self._write_checkpoint(step, _arrays(_snapshot(learner)))
-        plot_losses(records, self.path / PLOT)
+        with together():
+            if is_first():
+                plot_losses(records, self.path / PLOT)
 
     def _write_checkpoint(self, step: int, arrays: dict[str, jax.Array]) -> None:
         try:
@@ -76,7 +90,8 @@ class RunFolder:
             ) from error
         finally:
             self.step = latest_step(self.path, resume=True)
-            self._remove_other_checkpoints()
+            if is_first():
+                self._remove_other_checkpoints()
 
     def _restore(self, learner: Learner) -> None:
         snapshot = _snapshot(learner)
@@ -105,19 +120,14 @@ class RunFolder:
         learner.assign(snapshot["model"])
         learner.optimizer_state = snapshot["optimizer"]
 
-    def _records_up_to_checkpoint(self) -> list[Record]:
-        """Later steps are about to be taken again, so their records go."""
-        records = []
-        with (self.path / METRICS).open("a+b") as file:
-            file.seek(0)
-            size = 0
-            for line in file if self.step else ():
-                if not line.endswith(b"\n") or (record := json.loads(line))["step"] > self.step:
-                    break
-                records.append(record)
-                size += len(line)
-            file.truncate(size)
-        return records
+    def _lines_up_to_checkpoint(self) -> list[bytes]:
+        def is_kept(line: bytes) -> bool:
+            return line.endswith(b"\n") and json.loads(line)["step"] <= self.step
+
+        if not (self.step and (self.path / METRICS).exists()):
+            return []
+        with (self.path / METRICS).open("rb") as file:
+            return list(itertools.takewhile(is_kept, file))
 
     def _checkpoint(self, step: int) -> Path:
         return self.path.resolve() / CHECKPOINTS / str(step)
@@ -148,8 +158,21 @@ def latest_step(path: Path, *, resume: bool) -> int:
 
 @contextlib.contextmanager
 def opened(path: Path, *, resume: bool) -> Iterator[RunFolder]:
-    """Hold the folder against other processes, which would spoil each other's checkpoints."""
-    path.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        with together():
+            if is_first():
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(_locked(path))
+        if jax.process_count() > 1:
+            _require_shared(path)
+        with together():
+            run = RunFolder(path, resume=resume)
+        yield run
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Hold the folder against other runs, which would spoil each other's checkpoints."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         try:
@@ -158,9 +181,25 @@ def opened(path: Path, *, resume: bool) -> Iterator[RunFolder]:
             raise FileExistsError(f"another process is training in {path}") from None
         except OSError:
             pass  # Some network file systems have no locks.
-        yield RunFolder(path, resume=resume)
+        yield
     finally:
         os.close(descriptor)
+
+
+def _require_shared(path: Path) -> None:
+    """On disks of their own, the hosts would each hold a useless part of a checkpoint."""
+    mark = path / f".mark-{from_each(secrets.randbits(31))[0]}"
+    with together():
+        if is_first():
+            mark.touch()
+    seen = from_each(mark.exists())
+    if is_first():
+        mark.unlink()
+    if not all(seen):
+        raise ValueError(
+            f"host {seen.index(0)} does not see what host 0 writes in {path}; a run needs a folder "
+            "that all hosts share"
+        )
 
 
 def _snapshot(learner: Learner) -> dict[str, Any]:

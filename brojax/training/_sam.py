@@ -11,6 +11,7 @@ from flax import nnx
 from rich.console import Console
 from rich.progress import track
 
+from brojax._hosts import is_first, to_host
 from brojax.checkpoint._folder import Source
 from brojax.data._images import read_image
 from brojax.data._mask_batches import HeldOutBatches, TrainingBatches
@@ -83,10 +84,14 @@ def _embed(model: Sam, processor: SamProcessor, pairs: Sequence[Pair]) -> dict[P
     side = processor.mask_size // 4
     shape = (len(pairs), model.config.vision_config.output_channels, side, side)
     console = Console(stderr=True)
-    shown = {"console": console, "transient": True, "disable": not console.is_terminal}
+    shown = {
+        "console": console,
+        "transient": True,
+        "disable": not (console.is_terminal and is_first()),
+    }
     with tempfile.TemporaryFile() as file:
         for pair in track(pairs, "Encoding the images", **shown):  # type: ignore[arg-type]
             embedding = _encode(model, processor._fit_pixels(read_image(pair.image))[None])
-            file.write(np.asarray(embedding).tobytes())
+            file.write(to_host(embedding).tobytes())
         file.flush()
         return dict(zip(pairs, np.memmap(file, embedding.dtype, "r", shape=shape), strict=True))

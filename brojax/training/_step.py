@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from brojax.models._blocks import rematerializing
 from brojax.models._pretrained import Carried
 from brojax.nn._int8 import Quantized
+from brojax.training._batches import size_of
 from brojax.training._placement import Placement
 
 LossFn = Callable[[Any, Any], Any]
@@ -28,6 +29,7 @@ class Sums(NamedTuple):
 
     loss: Float[Array, ""]
     weight: Float[Array, ""]  # The counts that the losses came with.
+    size: Float[Array, ""]  # In tokens or in examples.
     gradients: Named
 
 
@@ -61,6 +63,7 @@ class Learner:
 
     def __enter__(self) -> "Learner":
         """Put the variables in their places, one at a time, and start the optimiser."""
+        self._ways_back = jax.tree.map(self.placement.way_back, values(self.variables))
         for name, variable in self.variables.items():
             place = functools.partial(self._placed, trained=name in self.trained)
             variable.set_raw_value(jax.tree.map(place, variable.get_raw_value()))
@@ -71,16 +74,18 @@ class Learner:
 
     def __exit__(self, *exception: object) -> None:
         self.optimizer_state = None
-        for variable in self.variables.values():
-            variable.set_raw_value(jax.tree.map(self.placement.hand_back, variable.get_raw_value()))
+        for name, variable in self.variables.items():
+            value = jax.tree.map(_moved, variable.get_raw_value(), self._ways_back[name])
+            variable.set_raw_value(value)
 
     def step(self, batches: Sequence[Any]) -> dict[str, Array]:
         """Start one update, and return its measurements without waiting for them."""
         weights, frozen, before = values(self.trained), values(self.frozen), values(self.state)
+        batches = [self.placement.put_batch(batch) for batch in batches]
         with self.placement.active():
             sums = self._zeros(weights) if len(batches) > 1 else None
             changes: Named = {}
-            for batch in map(self.placement.put_batch, batches):
+            for batch in batches:
                 sums, changed = self._add_batch(sums, weights, frozen, before | changes, batch)
                 changes |= changed
             (weights, self.optimizer_state, changes), measured = self._update(
@@ -92,9 +97,9 @@ class Learner:
     def mean_loss(self, batches: Iterable[Any]) -> float:
         """The loss over all of `batches`, with the model in evaluation mode."""
         current, terms = values(self.variables), []
-        for batch in batches:
+        for batch in map(self.placement.put_batch, self.placement.own_share(batches)):
             with self.placement.active():
-                terms.append(self._held_out(current, self.placement.put_batch(batch))[0])
+                terms.append(self._held_out(current, batch)[0])
         count = sum(float(count) for _, count in terms)
         if not count:
             raise ValueError("train: eval_data holds no target to take a loss on")
@@ -143,7 +148,7 @@ class Learner:
             return total, (count, changed)
 
         (total, (count, changed)), gradients = jax.value_and_grad(loss, has_aux=True)(weights)
-        new = Sums(total, count, jax.tree.map(jnp.conj, gradients))
+        new = Sums(total, count, size_of(batch), jax.tree.map(jnp.conj, gradients))
         new = new if sums is None else jax.tree.map(jnp.add, sums, new)
         return self.placement.constrain((new, changed))
 
@@ -164,7 +169,7 @@ class Learner:
             (optax.apply_updates(weights, updates), new_state, after),
             (weights, optimizer_state, before),
         )
-        measured = {"loss": loss, "grad_norm": norm, "count": sums.weight}
+        measured = {"loss": loss, "grad_norm": norm, "count": sums.weight, "size": sums.size}
         return self.placement.constrain(kept), measured | _learning_rate(new_state)
 
 
@@ -222,7 +227,11 @@ def _as_terms(result: Any) -> tuple[Array, Array]:
 
 
 def _zero_sums(weights: Named) -> Sums:
-    return Sums(jnp.float32(0), jnp.float32(0), optax.tree.zeros_like(weights))
+    return Sums(jnp.float32(0), jnp.float32(0), jnp.float32(0), optax.tree.zeros_like(weights))
+
+
+def _moved(weight: Array, sharding: Any) -> Array:
+    return weight if sharding is None or weight.is_deleted() else jax.device_put(weight, sharding)
 
 
 def _typed_like(new: Any, old: Array) -> Array:

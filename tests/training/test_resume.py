@@ -85,7 +85,7 @@ def test_a_signal_saves_before_the_exit(tmp_path, number, error):
 
 def test_a_run_resumes_on_another_mesh(out):
     run(model := Net(), out, resume=True, mesh=jax.make_mesh((2,), ("fsdp",)))
-    assert model.first.kernel[...].addressable_shards[0].data.shape == (4, 4)
+    assert model.first.kernel[...].addressable_shards[0].data.shape == (2, 8)
     assert_close([r["loss"] for r in written(out)], [r["loss"] for r in left_alone()[1]], 1e-4)
 
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from brojax import nn, ops
 from brojax.ops._checks import Checks
+from brojax.pallas._sharding import per_shard
 
 
 class QwenVLVisionBlock(nnx.Module):
@@ -60,7 +61,6 @@ class QwenVLVisionBlock(nnx.Module):
         mlp = nn.GatedMLP if gated else _MLP
         self.mlp = mlp(features, hidden_features, activation=activation, **options)
 
-    @jax.named_scope("vision_block")
     def __call__(
         self,
         x: Float[Array, "T C"],
@@ -78,8 +78,13 @@ class QwenVLVisionBlock(nnx.Module):
         check = Checks("QwenVLVisionBlock")
         check.floats("x", x, f"T {self.features}")
         check.shape("positions", positions, "T 2")
-        bound = len(x) if max_seqlen is None else max_seqlen
-        x = x + self.attn(self.norm1(x), cu_seqlens, positions, bound)
+        return self._apply(x, cu_seqlens, positions, len(x) if max_seqlen is None else max_seqlen)
+
+    @jax.named_scope("vision_block")
+    def _apply(
+        self, x: Float[Array, "*parts T C"], offsets: Array, positions: Array | None, bound: int
+    ) -> Float[Array, "*parts T C"]:
+        x = x + self.attn(self.norm1(x), offsets, positions, bound)
         return x + self.mlp(self.norm2(x))
 
 
@@ -90,19 +95,27 @@ class _Attention(nnx.Module):
         self.proj = nn.Linear(features, features, **options)
 
     def __call__(self, x: Array, offsets: Array, positions: Array | None, bound: int) -> Array:
-        q, k, v = jnp.unstack(self.qkv(x).reshape(len(x), 3, self.num_heads, -1), axis=1)
+        q, k, v = jnp.unstack(self.qkv(x).reshape(*x.shape[:-1], 3, self.num_heads, -1), axis=-3)
         if positions is not None:
             # The first half of a head's pairs turns with the row, and the second with the column.
             pairs = q.shape[-1] // 4
             frequencies = (self.theta ** -(np.arange(pairs) / pairs)).astype(np.float32)
-            angles = (jnp.asarray(positions, jnp.float32)[..., None] * frequencies).reshape(
-                len(x), -1
-            )
+            angles = jnp.asarray(positions, jnp.float32)[..., None] * frequencies
+            angles = angles.reshape(*x.shape[:-1], -1)
             rotate = functools.partial(ops.rope_apply, cos=jnp.cos(angles), sin=jnp.sin(angles))
             q, k = rotate(q, pairing="half"), rotate(k, pairing="half")
-        heads = ops.varlen_attention(
-            q, k, v, offsets, offsets, max_seqlen_q=bound, max_seqlen_k=bound
-        )
+
+        def attend(q: Array, k: Array, v: Array, offsets: Array) -> Array:
+            bounds = {"max_seqlen_q": bound, "max_seqlen_k": bound}
+            return ops.varlen_attention(q, k, v, offsets, offsets, **bounds)
+
+        def attend_in_each(*parts: Array) -> Array:
+            return jnp.stack(list(map(attend, *parts)))
+
+        if x.ndim == 2:
+            heads = attend(q, k, v, offsets)
+        else:
+            heads = per_shard(attend_in_each, q, k, v, offsets, axes=("b",) * 4, result_axes="b")
         return self.proj(heads.reshape(x.shape))
 
 

@@ -9,7 +9,7 @@ from brojax.models._settings import Settings
 from brojax.models.decoder import DecoderConfig
 from brojax.models.decoder._rotary import rope_settings
 from brojax.models.qwen3_next import HybridConfig
-from brojax.models.qwen_vl._inputs import ARRAY_NAMES, prepare_media, read_media
+from brojax.models.qwen_vl._inputs import ARRAY_NAMES, prepare_media, read_media, split_media
 from brojax.models.qwen_vl._vision_config import VisionConfig
 
 MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
@@ -44,6 +44,15 @@ class QwenVLConfig(DecoderConfig):
         visual = {name: value for name in names if (value := arrays.pop(name, None)) is not None}
         arrays.pop("mm_token_type_ids", None)  # The ids say the same.
         text = super().prepare(pad_to=pad_to, **arrays)
+        media = self._with_media(text, visual)
+        return media if (media["_cells"] >= 0).any() else text
+
+    def _split_media(self, batch: dict[str, Any], parts: int, most_cells: int) -> dict[str, Any]:
+        """For one host's rows, which may have no image although another host's have."""
+        batch = batch if "_cells" in batch else self._with_media(batch, {})
+        return split_media(batch, parts, most_cells)
+
+    def _with_media(self, text: dict[str, Any], visual: dict[str, Any]) -> dict[str, np.ndarray]:
         media = [
             read_media("image", self.image_token_id, visual, self.vision),
             read_media("video", self.video_token_id, visual, self.vision),

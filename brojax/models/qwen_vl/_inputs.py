@@ -1,13 +1,13 @@
 """Checks a processor's arrays, matches placeholders to images, and numbers the tokens."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from brojax.models.qwen_vl._patches import pack_patches
+from brojax.models.qwen_vl._patches import Patches, pack_patches, room_for, take_cells
 from brojax.models.qwen_vl._vision_config import VisionConfig
 from brojax.ops._checks import Checks
 
@@ -56,21 +56,19 @@ def read_media(kind: str, token_id: int, arrays: dict[str, Any], config: VisionC
 def prepare_media(
     text: dict[str, np.ndarray], media: Sequence[Media], config: VisionConfig
 ) -> dict[str, np.ndarray]:
-    """What `QwenVL._embed` takes beside the text. For text alone, that is nothing."""
+    """What `QwenVL._embed` takes beside the text."""
     shape = text["input_ids"].shape
     real = text.get("attention_mask", np.ones(shape)) != 0
     ids, documents = text["input_ids"][real], _documents(text)[real]
 
     # Text moves the position on by one. An image holds it, and moves it on past its own extent.
     offsets, advances = np.zeros((len(ids), 3), np.int32), np.ones(len(ids), np.int32)
-    placeholders = []
+    placeholders = [np.zeros(0, int)]
     for kind in media:
         for slots, grid in _match(kind, ids, documents, config):
             offsets[slots], advances[slots] = grid, 0
             advances[slots[-1]] = grid.max() + 1
             placeholders.append(slots)
-    if not placeholders:
-        return {}
     starts = advances.cumsum() - advances
     starts -= starts[np.searchsorted(documents, documents)]
     positions = np.zeros((*shape, 3), np.int32)
@@ -82,6 +80,27 @@ def prepare_media(
     cells.flat[np.flatnonzero(real)[np.concatenate(placeholders)]] = places
     arrays = {"positions": positions, "cells": cells, **patches._asdict()}
     return {f"_{name}": array for name, array in arrays.items()}
+
+
+def split_media(batch: Mapping[str, Any], parts: int, most_cells: int = 0) -> dict[str, Any]:
+    """Cut a prepared batch's rows into equal parts, and give each the patches of its own images.
+
+    Each part has room for the cells of the fullest, and for `most_cells`.
+    """
+    if not getattr(batch["_cells"], "is_fully_addressable", True):
+        raise ValueError(
+            "a batch with images cannot be put together from what several hosts have prepared; "
+            "give each host the whole batch, or use load_dataset"
+        )
+    patches = Patches(*(np.asarray(batch[f"_{name}"]) for name in Patches._fields))
+    cells = np.array(batch["_cells"]).reshape(parts, -1)
+    owned = [np.sort(part[part >= 0]) for part in cells]
+    room = room_for(max(most_cells, *map(len, owned)))
+    for part, own in zip(cells, owned, strict=True):
+        part[part >= 0] = np.searchsorted(own, part[part >= 0])
+    split = map(np.stack, zip(*(take_cells(patches, own, room) for own in owned), strict=True))
+    arrays = {"cells": cells.reshape(batch["_cells"].shape), **Patches(*split)._asdict()}
+    return {**batch, **{f"_{name}": array for name, array in arrays.items()}}
 
 
 def _documents(text: dict[str, np.ndarray]) -> Int[np.ndarray, "B T"]:

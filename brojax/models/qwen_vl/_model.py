@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -90,4 +91,7 @@ class QwenVL(LanguageModel):
 def _features_by_token(
     tower: VisionTower, patches: Patches, cells: Int[Array, "B T"]
 ) -> list[Float[Array, "B T C"]]:
-    return [ops.embedding(features, jnp.maximum(cells, 0)) for features in tower(patches)]
+    *parts, _, _ = patches.pixels.shape
+    look_up = jax.vmap(ops.embedding) if parts else ops.embedding
+    own = jnp.maximum(cells, 0).reshape(*parts, -1)
+    return [look_up(features, own).reshape(*cells.shape, -1) for features in tower(patches)]

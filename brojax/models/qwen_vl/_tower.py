@@ -52,7 +52,7 @@ class VisionTower(nnx.Module):
         )
 
     @jax.named_scope("vision_tower")
-    def __call__(self, patches: Patches) -> list[Float[Array, "cells C"]]:
+    def __call__(self, patches: Patches) -> list[Float[Array, "*parts cells C"]]:
         """The final features, and then those that DeepStack takes from inner blocks."""
         config = self.config
         x = self.patch_embed(patches.pixels)
@@ -61,28 +61,27 @@ class VisionTower(nnx.Module):
         inner = []
         for i, block in enumerate(self.blocks):
             if config.window is None or i in config.unwindowed_blocks:
-                ends, bound = patches.frame_ends, len(x)
+                ends, bound = patches.frame_ends, x.shape[-2]
             else:
                 ends, bound = patches.window_ends, config.window**2 * config.patches_per_cell
-            offsets = jnp.pad(ends, (1, 0))
-            x = run_block(
-                block.__call__, x, offsets, positions=patches.coordinates, max_seqlen=_Static(bound)
-            )
+            offsets = jnp.insert(ends, 0, 0, axis=-1)
+            x = run_block(block._apply, x, offsets, patches.coordinates, _Static(bound))
             if i in config.deepstack_blocks:
                 inner.append(self.deepstack_merger_list[config.deepstack_blocks.index(i)](x))
         return [self.merger(x), *inner]
 
     def _learned_positions(
-        self, coordinates: Int[Array, "T 2"], grid_sizes: Int[Array, "T 2"]
-    ) -> Float[Array, "T C"]:
+        self, coordinates: Int[Array, "*patches 2"], grid_sizes: Int[Array, "*patches 2"]
+    ) -> Float[Array, "*patches C"]:
         """Stretch the table over each image, corner to corner, and read it bilinearly."""
         assert self.pos_embed is not None
         side = math.isqrt(self.pos_embed.num_embeddings)
-        points = (coordinates * (side - 1) / jnp.maximum(grid_sizes - 1, 1))[:, None]
-        corners = jnp.floor(points).astype(jnp.int32) + np.array([[[0, 0], [0, 1], [1, 0], [1, 1]]])
+        points = (coordinates * (side - 1) / jnp.maximum(grid_sizes - 1, 1))[..., None, :]
+        around = np.reshape([[0, 0], [0, 1], [1, 0], [1, 1]], (*[1] * (points.ndim - 2), 4, 2))
+        corners = jnp.floor(points).astype(jnp.int32) + around
         weights = (1 - jnp.abs(points - corners)).prod(-1, keepdims=True)
         corners = jnp.minimum(corners, side - 1)  # One past the edge has no weight.
-        return (weights * self.pos_embed(corners[..., 0] * side + corners[..., 1])).sum(1)
+        return (weights * self.pos_embed(corners[..., 0] * side + corners[..., 1])).sum(-2)
 
 
 @jax.tree_util.register_static
@@ -114,7 +113,7 @@ class _PatchEmbed(nnx.Module):
             "bias": stored_as("proj.bias"),
         }
 
-    def __call__(self, pixels: Float[Array, "T values"]) -> Float[Array, "T C"]:
+    def __call__(self, pixels: Float[Array, "*patches values"]) -> Float[Array, "*patches C"]:
         return ops.linear(jnp.asarray(pixels, self.dtype), self.kernel[...], value_of(self.bias))
 
 
@@ -129,6 +128,8 @@ class _Merger(nnx.Module):
         self.fc1 = nn.Linear(self.features, self.features, kernel_init=init, **options)
         self.fc2 = nn.Linear(self.features, config.out_features, kernel_init=init, **options)
 
-    def __call__(self, x: Float[Array, "T C"]) -> Float[Array, "cells out"]:
-        x = self.norm(x.reshape(-1, self.norm.num_features)).reshape(-1, self.features)
+    def __call__(self, x: Float[Array, "*parts T C"]) -> Float[Array, "*parts cells out"]:
+        parts = x.shape[:-2]
+        x = self.norm(x.reshape(*parts, -1, self.norm.num_features))
+        x = x.reshape(*parts, -1, self.features)
         return self.fc2(exact_gelu(self.fc1(x)))

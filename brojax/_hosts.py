@@ -1,0 +1,80 @@
+"""Keeps the processes that `jax.distributed` has joined in step. With one, none of it waits.
+
+Every host has to make the same calls in the same order.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+class OtherHostError(RuntimeError):
+    """This host stops because another has failed."""
+
+    def __init__(self, host: int) -> None:
+        super().__init__(f"host {host} has failed, and its own output says why")
+
+
+def is_first() -> bool:
+    """Whether this is the host that prints and writes."""
+    return jax.process_index() == 0
+
+
+def from_each(number: int) -> list[int]:
+    """The 32-bit number that each host passed."""
+    if jax.process_count() == 1:
+        return [number]
+    return multihost_utils.process_allgather(np.int32(number)).tolist()
+
+
+def all_same(text: str) -> bool:
+    return len(set(from_each(zlib.crc32(text.encode()) >> 1))) == 1
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Wait for all hosts at the end of the block. If it raised on one, it raises on all."""
+    try:
+        yield
+    except Exception:
+        from_each(1)
+        raise
+    if any(failed := from_each(0)):
+        raise OtherHostError(failed.index(1))
+
+
+def to_host(array: Any) -> np.ndarray:
+    """All of an array, wherever its parts lie."""
+    return np.asarray(_whole(array))
+
+
+def write_once(write: Callable[[Iterator[np.ndarray]], object], arrays: Sequence[Any]) -> None:
+    """Call `write` with the arrays' values, each fetched when it is asked for.
+
+    If they lie on several hosts, all of those help to fetch them, and only the first writes.
+    """
+    wholes = map(_whole, arrays)
+    if all(getattr(array, "is_fully_addressable", True) for array in arrays):
+        write(map(np.asarray, wholes))
+        return
+    with together():
+        try:
+            if is_first():
+                write(map(np.asarray, wholes))
+        finally:  # The other hosts cannot know that a write has failed, and go on.
+            for whole in wholes:
+                jax.block_until_ready(whole)
+
+
+def _whole(array: Any) -> Any:
+    """A copy on one device. JAX would keep the host's copy for as long as the original lives."""
+    if not isinstance(array, jax.Array):
+        return array
+    if isinstance(array.sharding, jax.NamedSharding) and not array.is_fully_replicated:
+        return jax.device_put(array, array.sharding.update(spec=jax.P())).addressable_data(0)
+    return jax.device_put(array.addressable_data(0), may_alias=False)
