@@ -1,13 +1,13 @@
 """`brojax finetune`."""
 
 import math
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import brojax
+from brojax.cli._devices import joined_hosts, parse_mesh
 from brojax.cli._runtime import Model, note, runtime
 
 _PASSES, _STEPS_WITHOUT_A_LENGTH = 3, 200
@@ -16,6 +16,7 @@ _DATA_HELP = "A text, JSON or JSON Lines file. For SAM, a folder with images/ an
 
 
 def finetune(
+    context: Context,
     model: Model,
     data: Annotated[Path, Argument(metavar="DATA", help=_DATA_HELP)],
     out: Annotated[Path, Option(metavar="DIR", help="For the new model and the run's state.")],
@@ -54,6 +55,14 @@ def finetune(
     save_every: Annotated[int, Option(min=1, help="Steps between saves and evaluations.")] = 500,
     resume: Annotated[bool, Option("--resume", help="Carry on with the run in DIR.")] = False,
     mesh: Annotated[str | None, Option(help="Such as fsdp=8, or data=2,fsdp=4.")] = None,
+    distributed: Annotated[
+        bool, Option("--distributed", help="Join the other hosts of a Slurm, MPI or TPU job.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Or join at this address of host 0.")
+    ] = None,
+    num_hosts: Annotated[int | None, Option(min=1, help="With --coordinator: how many.")] = None,
+    host_id: Annotated[int | None, Option(min=0, help="With --coordinator: which, from 0.")] = None,
     seed: Annotated[int, Option(min=0, help="Seeds the data's order and the adapters.")] = 0,
 ) -> None:
     """Fine-tune a model, and write it to DIR as a folder that brojax and transformers load."""
@@ -63,7 +72,8 @@ def finetune(
     from brojax.checkpoint._folder import locate
     from brojax.data._mask_files import match_files
 
-    data, out, devices = data.expanduser(), out.expanduser(), _parse_mesh(mesh)
+    context.with_resource(joined_hosts(distributed, coordinator, num_hosts, host_id))
+    data, out, devices = data.expanduser(), out.expanduser(), parse_mesh(mesh)
     _check_paths(data, out, resume)
     if int8 and not lora_rank:
         raise ValueError("--int8 needs --lora-rank, since int8 weights do not train")
@@ -101,6 +111,10 @@ def finetune(
         if freeze_vision:
             job["trainable"] = nnx.Not(nnx.PathContains("visual"))
 
+    steps = steps or _default_steps(job.get("data"), accumulate)
+    lr = _LEARNING_RATES[optimizer] * (10 if lora_rank else 1) if lr is None else lr
+    job["optimizer"] = _build_optimizer(optimizer, lr, steps, warmup)
+
     with runtime() as dtype:
         # Under LoRA the weights only take part in computing, so they need no more bits than that.
         param_dtype = dtype if lora_rank else "float32"
@@ -111,14 +125,10 @@ def finetune(
                 brojax.quantize(loaded, targets=targets)
             brojax.add_lora(loaded, rank=lora_rank, rngs=nnx.Rngs(seed), targets=targets)
         if is_sam:
-            job = brojax.sam_job(loaded, data, freeze_vision=freeze_vision, **batching)
-
-        steps = steps or _default_steps(job["data"], accumulate)
-        lr = _LEARNING_RATES[optimizer] * (10 if lora_rank else 1) if lr is None else lr
+            job |= brojax.sam_job(loaded, data, freeze_vision=freeze_vision, **batching)
         brojax.train(
             loaded,
             **job,
-            optimizer=_build_optimizer(optimizer, lr, steps, warmup),
             steps=steps,
             out=out,
             mesh=devices,
@@ -149,21 +159,6 @@ def _check_paths(data: Path, out: Path, resume: bool) -> None:
         raise NotADirectoryError(f"--out needs a folder, and {out} is a file")
     if not latest_step(out, resume=resume) and (out / "config.json").exists():
         raise FileExistsError(f"{out} holds a model, which would be lost; choose another --out")
-
-
-def _parse_mesh(text: str | None) -> Any:
-    import jax
-
-    if text is None:
-        return None
-    found = [re.fullmatch(r"\s*(data|fsdp)\s*=\s*([1-9]\d*)\s*", axis) for axis in text.split(",")]
-    sizes = {match[1]: int(match[2]) for match in found if match}
-    if len(sizes) != len(found):
-        raise ValueError(f"--mesh is {text!r}; it needs the form fsdp=8, data=8 or data=2,fsdp=4")
-    shape = sizes.get("data", 1), sizes.get("fsdp", 1)
-    if math.prod(shape) > jax.device_count():
-        raise ValueError(f"--mesh needs {math.prod(shape)} devices, and has {jax.device_count()}")
-    return jax.make_mesh(shape, ("data", "fsdp"), (jax.sharding.AxisType.Auto,) * 2)
 
 
 def _default_steps(data: Any, accumulate: int) -> int:

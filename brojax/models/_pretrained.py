@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from flax import nnx
 
@@ -33,6 +33,8 @@ class Pretrained(nnx.Module):
     """
 
     config: Any
+    # The paths of the lists whose blocks go through `run_block`.
+    _block_lists: ClassVar[tuple[str, ...]]
     _origin = Origin()
     _carried: Mapping[str, Carried]
 

@@ -17,6 +17,7 @@ from brojax.nn._linear import Linear
 from brojax.nn._mlp import GatedMLP
 from brojax.ops._checks import Checks, as_mask
 from brojax.ops._experts import routed_experts
+from brojax.pallas._sharding import per_shard
 
 
 class ExpertLoad(NamedTuple):
@@ -86,7 +87,13 @@ class MixtureOfExperts(nnx.Module):
         check.shape("mask", mask, "...batch")
         x = jnp.asarray(x, self.dtype)
         probability = ops.softmax(self.gate(x).astype(jnp.float32))
-        chosen = lax.top_k(lax.stop_gradient(probability), self.top_k)[1]
+        rows = "b" if x.ndim > 1 else ""
+        chosen = per_shard(
+            lambda probability: lax.top_k(probability, self.top_k)[1],
+            lax.stop_gradient(probability),
+            axes=(rows,),
+            result_axes=rows,
+        )
         is_chosen = chosen[..., None] == jnp.arange(self.num_experts)
         shares = jnp.where(is_chosen, probability[..., None, :], 0).sum(-1)
         if self.renormalize:

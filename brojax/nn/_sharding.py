@@ -1,11 +1,13 @@
 """Where weights and activations lie on a mesh."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from brojax.pallas._sharding import BATCH_AXES
+
+Tree = TypeVar("Tree")
 
 
 def weight_sharding(shape: tuple[int, ...], mesh: jax.sharding.Mesh) -> jax.NamedSharding:
@@ -29,6 +31,17 @@ def row_spec(shape: tuple[int, ...], mesh: Any) -> jax.P:
 
 
 def split_by_rows(x: jax.Array) -> jax.Array:
-    """On the context's Auto axes, keep x with its rows, so that weights travel and it does not."""
+    """On the context's Auto axes, split x as its batch is split."""
     spec = row_spec(x.shape, jax.sharding.get_abstract_mesh())
     return jax.lax.with_sharding_constraint(x, spec) if spec else x
+
+
+def gathered(weights: Tree) -> Tree:
+    """On the context's Auto axes, give every device all of each weight.
+
+    Left alone, the compiler may split the activations to match a weight instead.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if "fsdp" not in mesh.auto_axes or not set(mesh.auto_axes) <= set(BATCH_AXES):
+        return weights
+    return jax.lax.with_sharding_constraint(weights, jax.P())

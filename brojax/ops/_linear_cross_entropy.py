@@ -1,5 +1,6 @@
 """The output projection and its loss in one op, so that the logits are never held whole."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from brojax.ops._checks import Checks
 from brojax.ops._mesh import vary_like
 from brojax.ops._vjp import define_op
+from brojax.pallas._sharding import per_shard
 
 IGNORED = -100
 
@@ -43,19 +45,29 @@ def _forward(x: Array, w: Array, targets: Array, *, w_axes: str) -> tuple[Array,
     Taking them while a slice's logits are at hand saves computing the logits a second time.
     Where no gradient is asked for, the compiler drops that work.
     """
+    local = functools.partial(_loss_and_gradients, w_axes=w_axes)
+    rows = "b" if targets.ndim else ""
+    losses, dx, dw = per_shard(
+        local, x, w.astype(x.dtype), targets, axes=(rows, "", rows), result_axes=("b", rows, "b")
+    )
+    return losses.sum(), (dx, dw.sum(0))
+
+
+def _loss_and_gradients(
+    x: Array, w: Array, targets: Array, *, w_axes: str
+) -> tuple[Float[Array, " 1"], Array, Float[Array, "1 _ _"]]:
+    """Of one device's rows. The loss and dw are its terms of a sum over the devices."""
     size, features = w.shape[w_axes.index("v")], x.shape[-1]
     most_rows = 256 if jax.default_backend() == "cpu" else 2048
     slices = max(-(-targets.size // most_rows), 1)
     rows = -(-targets.size // slices)
     padding = slices * rows - targets.size
-    # A slice takes rows from all along the batch, so that each device has a share of it.
     x_slices = jnp.pad(x.reshape(targets.size, features), ((0, padding), (0, 0)))
-    x_slices = x_slices.reshape(rows, slices, features).swapaxes(0, 1)
+    x_slices = x_slices.reshape(slices, rows, features)
     target_slices = jnp.pad(
         targets.ravel().astype(jnp.int32), (0, padding), constant_values=IGNORED
     )
-    target_slices = target_slices.reshape(rows, slices).T
-    weights = w.astype(x.dtype)
+    target_slices = target_slices.reshape(slices, rows)
 
     def product(subscripts: str, a: Array, b: Array) -> Array:
         return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
@@ -64,7 +76,7 @@ def _forward(x: Array, w: Array, targets: Array, *, w_axes: str) -> tuple[Array,
         x, targets = inputs
         counted = targets != IGNORED
         x = jnp.where(counted[:, None], x, 0)
-        logits = product(f"tc,{w_axes}->tv", x, weights)
+        logits = product(f"tc,{w_axes}->tv", x, w)
         log_total = jax.nn.logsumexp(logits, axis=1)
         picked = jnp.take_along_axis(logits, targets[:, None], 1, mode="clip")[:, 0]
         picked = jnp.where((targets >= 0) & (targets < size), picked, jnp.nan)
@@ -73,13 +85,13 @@ def _forward(x: Array, w: Array, targets: Array, *, w_axes: str) -> tuple[Array,
         is_target = targets[:, None] == jnp.arange(size)
         dlogits = jnp.exp(logits - log_total[:, None]) - is_target.astype(jnp.float32)
         dlogits = jnp.where(counted[:, None], dlogits, 0).astype(x.dtype)
-        dx = product(f"tv,{w_axes}->tc", dlogits, weights)
+        dx = product(f"tv,{w_axes}->tc", dlogits, w)
         return dw + product(f"tv,tc->{w_axes}", dlogits, x), (loss, dx)
 
     dw = vary_like(jnp.zeros(w.shape, jnp.float32), x)
     dw, (losses, dx) = lax.scan(one_slice, dw, (x_slices, target_slices))
-    dx = dx.swapaxes(0, 1).reshape(rows * slices, features)[: targets.size]
-    return losses.sum(), (dx.reshape(x.shape), dw)
+    dx = dx.reshape(rows * slices, features)[: targets.size]
+    return losses.sum(keepdims=True), dx.reshape(x.shape), dw[None]
 
 
 def _backward(saved: tuple[Array, Array], g: Array, *, w_axes: str) -> tuple[Array, Array, None]:

@@ -1,6 +1,6 @@
-"""Runs a kernel on each device's share of the batch and heads.
+"""Runs a kernel, or a loop over tiles, on each device's share of the batch and heads.
 
-The compiler cannot split a kernel, so without this it gathers every operand on every device.
+The compiler can split neither, so without this it gathers every operand on every device.
 """
 
 import math

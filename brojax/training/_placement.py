@@ -26,7 +26,7 @@ class Placement:
         self.device = next(iter(held[0].device_set)) if held else jax.local_devices()[0]
         self.mesh = None if mesh is None else _on_auto_axes(mesh)
         hosts = {d.process_index for d in ([self.device] if mesh is None else mesh.devices.flat)}
-        if len(hosts) != jax.process_count():
+        if len(hosts) < jax.process_count():
             raise ValueError(
                 f"train: jax.distributed has joined {jax.process_count()} hosts; it needs a mesh "
                 "with devices of each"
@@ -40,6 +40,14 @@ class Placement:
         if self.mesh is None:
             return make_single_device_sharding(self.device)
         return weight_sharding(weight.shape, self.mesh)
+
+    def put_weight(self, weight: jax.Array) -> jax.Array:
+        try:
+            return jax.device_put(weight, self.sharding(weight))
+        except AssertionError as error:  # JAX compares what the hosts have each made.
+            raise ValueError(
+                "train: the hosts have different weights; build the model from one seed on all"
+            ) from error
 
     def constrain(self, weights: Any) -> Any:
         """Under `jit`, split each array as a weight of its shape is split."""
@@ -64,26 +72,32 @@ class Placement:
         return data._with_share(Share(self.mesh.size, own))
 
     def put_batch(self, batch: Any) -> Any:
-        """Split each array by rows over the whole mesh, or as much of it as divides them."""
         if (mesh := self.mesh) is None:
             return batch
         if isinstance(batch, OwnRows):
             by_rows = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
             return jax.make_array_from_process_local_data(by_rows, dict(batch))
 
-        def sharding(array: Any) -> Sharding:
-            return jax.NamedSharding(mesh, row_spec(np.shape(array), mesh))
-
         def put(array: Any) -> jax.Array:
+            sharding = self.row_sharding(array)
             if isinstance(array, jax.Array) or not np.ndim(array):
-                return jax.device_put(array, sharding(array))
+                return jax.device_put(array, sharding)
             # device_put would first gather each host's copy, to compare them.
-            return jax.make_array_from_callback(array.shape, sharding(array), array.__getitem__)
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-        if isinstance(batch, Mapping) and "_cells" in batch:
-            shape = batch["_cells"].shape
-            batch = split_media(batch, shape[0] // sharding(batch["_cells"]).shard_shape(shape)[0])
-        return jax.tree.map(put, batch)
+        return jax.tree.map(put, self.laid_out(batch))
+
+    def row_sharding(self, array: Any) -> Sharding:
+        assert self.mesh is not None
+        return jax.NamedSharding(self.mesh, row_spec(np.shape(array), self.mesh))
+
+    def laid_out(self, batch: Any) -> Any:
+        """Qwen-VL packs all of a batch's patches together, and each device needs its own."""
+        if not (isinstance(batch, Mapping) and "_cells" in batch):
+            return batch
+        cells = batch["_cells"]
+        rows_in_a_part, _ = self.row_sharding(cells).shard_shape(cells.shape)
+        return split_media(batch, len(cells) // rows_in_a_part)
 
 
 def _on_auto_axes(mesh: Mesh) -> Mesh:

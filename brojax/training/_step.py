@@ -15,8 +15,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from brojax.models._blocks import rematerializing
-from brojax.models._pretrained import Carried
+from brojax.models._pretrained import Carried, Pretrained
 from brojax.nn._int8 import Quantized
+from brojax.nn._sharding import gathered
 from brojax.training._batches import size_of
 from brojax.training._placement import Placement
 
@@ -116,7 +117,7 @@ class Learner:
             value = value.astype(jnp.promote_types(value.dtype, jnp.float32))
         # A step overwrites trained weights, and the caller may still hold the arrays they were.
         value = jnp.copy(value) if trained else value
-        return jax.block_until_ready(jax.device_put(value, self.placement.sharding(value)))
+        return jax.block_until_ready(self.placement.put_weight(value))
 
     def _placed_jit(self, function: Callable[[Named], Any]) -> Callable[[Named], Any]:
         with self.placement.active():
@@ -127,6 +128,9 @@ class Learner:
         """The loss's `(sum, count)` on a copy of the model, and the state that it changed."""
         model = nnx.clone(self.model)
         copies = {name: variable for name, _, variable in named_variables(model)}
+        blocks = model._block_lists if isinstance(model, Pretrained) else ("",)
+        # A block gathers its own weights when it runs. Those of other models are left to XLA.
+        given = {name: x if name.startswith(blocks) else gathered(x) for name, x in given.items()}
         for name, value in given.items():
             copies[name].set_raw_value(value)
         model.train() if training else model.eval()

@@ -1,7 +1,7 @@
 """The decoder with its output head: logits, loss, and decoding through a cache."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +65,7 @@ class LanguageModel(Pretrained):
     """A causal language model. Pass what `prepare` returns to a call, `loss` or `extend`."""
 
     config: DecoderConfig
+    _block_lists: ClassVar[tuple[str, ...]] = ("model.layers.",)
 
     def __init__(
         self, config: DecoderConfig, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs

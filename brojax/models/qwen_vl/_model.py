@@ -27,6 +27,7 @@ class QwenVL(LanguageModel):
     """
 
     config: QwenVLConfig
+    _block_lists = ("model.layers.", "visual.blocks.")
 
     def __init__(
         self, config: QwenVLConfig, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs

@@ -31,6 +31,7 @@ class Sam(Pretrained):
     """Segment Anything. Pass what `prepare` returns to a call or to `loss`."""
 
     config: SamConfig
+    _block_lists = ("vision_encoder.layers.",)
 
     def __init__(
         self, config: SamConfig, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs

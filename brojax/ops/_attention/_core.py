@@ -7,14 +7,20 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from brojax._attention_spec import Scoring
 from brojax.ops._attention import _xla
 from brojax.ops._implementation import Choice, Implementation, choose
-from brojax.ops._vjp import define_op
+from brojax.ops._vjp import define_op, sum_to_shape
 from brojax.pallas import attention as kernels
+from brojax.pallas._sharding import per_shard
+
+# Where the batch and the heads are, for `per_shard`.
+_TOKENS, _LSE = "b.h", "bh"
+_OPERAND_AXES = (_TOKENS, _TOKENS, _TOKENS, "b", "BH")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +37,26 @@ class Plan:
             return (kernels.decode if decodes else kernels.forward)(q, k, v, *spec)
 
         xla = functools.partial(_xla.forward, span=self.span)
-        return self.choice.run(*operands, pallas=pallas, xla=xla)
+        run = functools.partial(self.choice.run, pallas=pallas, xla=xla)
+        return per_shard(run, *operands, axes=_OPERAND_AXES, result_axes=(_TOKENS, _LSE))
 
     def backward(self, *operands: Any) -> tuple[Array, Array, Array, Scoring]:
         def pallas(*operands: Any) -> tuple[Array, Array, Array, Scoring]:
             return kernels.backward(*operands)  # Only here, as the name imports Mosaic GPU.
 
         xla = functools.partial(_xla.backward, span=self.span)
-        return self.choice.run(*operands, pallas=pallas, xla=xla)
+        *grads, dscoring = per_shard(
+            functools.partial(self.choice.run, pallas=pallas, xla=xla),
+            *operands,
+            axes=(*_OPERAND_AXES, _TOKENS, _LSE, _TOKENS),
+            result_axes=(_TOKENS, _TOKENS, _TOKENS, "bh"),
+        )
+        return *grads, jax.tree.map(_sum_like, dscoring, operands[4])
+
+
+def _sum_like(gradient: Array, bias: Array) -> Array:
+    """A bias that devices share comes back with one gradient from each of them."""
+    return sum_to_shape(gradient, bias.shape).astype(bias.dtype)
 
 
 def plan(

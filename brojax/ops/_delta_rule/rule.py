@@ -14,9 +14,13 @@ from brojax.ops._delta_rule.stages import CHUNK
 from brojax.ops._implementation import Choice, Implementation, choose
 from brojax.ops._mesh import vary_like
 from brojax.ops._vjp import define_op
+from brojax.pallas._sharding import per_shard
 
 _WIDEST_HEAD = 128  # A wider state fits neither the registers nor shared memory.
 _LONGEST_GRID_AXIS = 65535
+# Where the batch and the heads are, for `per_shard`.
+_TOKENS, _STATE = "b.h", "bh"
+_OPERAND_AXES, _RESULT_AXES = (*[_TOKENS] * 5, _STATE), (_TOKENS, _STATE)
 
 
 def gated_delta_rule(
@@ -149,7 +153,13 @@ def _run(operands: Any, *g: Array, stage: str, scale: float, choice: Choice) -> 
         return getattr(pallas, stage)(*arrays, scale=scale)
 
     on_xla = functools.partial(getattr(xla, stage), scale=scale)
-    return choice.run(*_complete(*operands), *g, pallas=on_pallas, xla=on_xla)
+    return per_shard(
+        functools.partial(choice.run, pallas=on_pallas, xla=on_xla),
+        *_complete(*operands),
+        *g,
+        axes=_OPERAND_AXES + _RESULT_AXES[: len(g)],
+        result_axes=_OPERAND_AXES if g else _RESULT_AXES,
+    )
 
 
 def _chunked_forward(*operands: Any, **options: Any) -> tuple[tuple[Array, Array], Any]:

@@ -1,0 +1,73 @@
+import jax
+import numpy as np
+import pytest
+
+import brojax
+from tests.distributed.processes import hosts, mesh_of
+from tests.models.qwen_vl.support import CONFIGS, prompts
+from tests.models.sam.tiny import pixels, tiny_sam
+from tests.tiny import tiny_model, token_ids
+from tests.tiny_hybrids import QWEN3_NEXT, with_long_memories
+
+pytestmark = pytest.mark.slow
+
+
+def packed_text(model, seed):
+    ids = token_ids(8, 20, seed=seed)
+    segments = np.arange(20) >= 2 * np.arange(8)[:, None]
+    labels = np.where(np.arange(20) > np.arange(8)[:, None], ids, -100)  # Rows weigh unequally.
+    return model.prepare(input_ids=ids, labels=labels, segment_ids=segments.astype(int))
+
+
+def pictures(model, seed):
+    """Rows with no image, with several, and with a video."""
+    rows = [(3, (4, 6), 5), (9,), ((2, 2), 2, (6, 10), 4), (2, (2, 4, 4), 6)]
+    arrays = prompts(*rows, *rows[::-1], seed=seed)
+    labels = np.where(arrays["attention_mask"], arrays["input_ids"], -100)
+    return model.prepare(**arrays, labels=labels)
+
+
+def masks(model, seed):
+    rng = np.random.default_rng(seed)
+    points, labels = rng.uniform(0, 40, (8, 2, 2, 2)), rng.random((8, 2, 20, 20)) < 0.3
+    return model.prepare(pixel_values=pixels(8), input_points=points, labels=labels.astype("f4"))
+
+
+FAMILIES = {
+    "decoder": (tiny_model, packed_text),
+    "hybrid": (lambda: with_long_memories(tiny_model(QWEN3_NEXT)), packed_text),
+    "qwen_vl": (lambda: tiny_model(CONFIGS["qwen2_5_vl"]), pictures),
+    "sam": (tiny_sam, masks),
+}
+
+
+def trained(family, shape=None):
+    """The loss and the gradient's norm at each step, and the share that a device holds."""
+    build, batch = FAMILIES[family]
+    model, mesh = build(), shape and mesh_of(*shape)
+    options = {"optimizer": brojax.optim.adam(1e-3), "remat": bool(mesh), "progress": False}
+    records = brojax.train(model, [batch(model, 0), batch(model, 1)], steps=5, mesh=mesh, **options)
+    weights = jax.tree.leaves(model)
+    held = sum(x.addressable_shards[0].data.size for x in weights) / sum(x.size for x in weights)
+    return [(record["loss"], record["grad_norm"]) for record in records], held
+
+
+@pytest.fixture(scope="module")
+def on_eight_devices():
+    with hosts(1, devices=8) as run:
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("family", "shapes"),
+    [("decoder", [(8, 1), (1, 8)]), ("hybrid", [(2, 4)]), ("qwen_vl", [(1, 8)]), ("sam", [(2, 4)])],
+)
+def test_eight_devices_give_the_losses_of_one(on_eight_devices, family, shapes):
+    expected = np.array(trained(family)[0])
+    assert expected[4, 0] < expected[0, 0] - 0.01
+    for shape in shapes:
+        [(actual, held)] = on_eight_devices(trained, family, shape)
+        print("ERR", family, shape, np.abs(np.array(actual) - expected).max(0), held)
+        np.testing.assert_allclose(np.array(actual)[:, 0], expected[:, 0], rtol=0, atol=1e-4)
+        np.testing.assert_allclose(np.array(actual)[:, 1], expected[:, 1], rtol=1e-4)
+        assert held <= 1.1 / shape[1]
