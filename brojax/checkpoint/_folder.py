@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,11 @@ def locate(source: Source, revision: str | None = None, *, weights: bool = True)
         if revision is not None:
             raise ValueError(f"{source} is a folder, and only a hub id can have a revision")
         complete_replacement(folder)
+        if (folder / "adapter_config.json").exists() and not (folder / CONFIG).exists():
+            raise FileNotFoundError(
+                f"{folder} holds an adapter and no model; pass the merged model, or give the "
+                "adapter to load_lora"
+            )
         return folder
     if folder.exists():
         raise NotADirectoryError(f"{source} is a file; pass the checkpoint's folder or a hub id")
@@ -118,7 +124,8 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
     try:
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns)))
     except (OSError, ValueError) as error:
-        reason = " ".join(str(error).split())
+        # The hub's later lines are advice on tokens, or a request's id.
+        reason = re.split(r"\n|\(Request ID", str(error).strip())[0].strip()
         raise FileNotFoundError(
             f"{hub_id} is no folder here, and could not be fetched from the hub: {reason}"
         ) from error

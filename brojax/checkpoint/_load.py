@@ -86,16 +86,21 @@ def from_config(
     """Build a model with fresh weights from a config.json: its path, its folder or its contents.
 
     The weights are in `param_dtype`, or `dtype`, or float32. It works under `nnx.eval_shape`.
+    A folder's tokenizer and processor files are kept, for `save` to write.
     """
+    files: tuple[tuple[str, bytes], ...] = ()
     if not isinstance(config, Mapping):
         path = Path(config).expanduser()
+        if not path.exists():
+            raise FileNotFoundError(f"from_config: there is no file or folder {path}")
+        files = read_companions(path) if path.is_dir() else ()
         config = read_json(path / CONFIG if path.is_dir() else path)
     param_dtype = float_type("param_dtype", param_dtype or dtype or jnp.float32)
     dtype = float_type("dtype", dtype) or _computing_type(param_dtype)
     settings = Settings(config)
     cls = model_class(settings)
     model = cls(cls._read_config(settings), dtype=dtype, param_dtype=param_dtype, rngs=rngs)  # type: ignore[call-arg]
-    model._origin = Origin(((CONFIG, json.dumps(dict(config), indent=2).encode()),))
+    model._origin = Origin(files or ((CONFIG, json.dumps(dict(config), indent=2).encode()),))
     return model
 
 

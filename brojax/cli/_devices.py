@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+USERS_ERRORS = (ValueError, OSError, NotImplementedError, FloatingPointError)
 _HEARTBEAT_SECONDS = 60  # A host that is silent for this long has died.
 
 
@@ -22,6 +23,8 @@ def joined_hosts(
         yield
         return
     _join(detect, coordinator, count, index)
+    from jax.errors import JaxRuntimeError
+
     from brojax._hosts import OtherHostError, is_first
 
     try:
@@ -31,7 +34,8 @@ def joined_hosts(
                 silence.enter_context(contextlib.redirect_stderr(io.StringIO()))
             yield
     except Exception as error:
-        if not isinstance(error, ValueError | OSError | FloatingPointError | OtherHostError):
+        # JAX raises its own error when another host has died.
+        if not isinstance(error, (*USERS_ERRORS, OtherHostError, JaxRuntimeError)):
             traceback.print_exception(error)
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # An orderly exit would wait for the others, which may be waiting for this one.

@@ -65,7 +65,10 @@ def finetune(
     host_id: Annotated[int | None, Option(min=0, help="With --coordinator: which, from 0.")] = None,
     seed: Annotated[int, Option(min=0, help="Seeds the data's order and the adapters.")] = 0,
 ) -> None:
-    """Fine-tune a model, and write it to DIR as a folder that brojax and transformers load."""
+    """Fine-tune a model on a file or a folder of data.
+
+    DIR ends up a folder that brojax and transformers load.
+    """
     import jax
     from flax import nnx
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from brojax.nn._sharding import gathered, split_by_rows
+from brojax.nn._sharding import gathered, split, split_by_rows, weights_are_split
 
 Result = TypeVar("Result")
 
@@ -20,9 +20,21 @@ def run_block(method: Callable[..., Result], x: jax.Array, *args: Any) -> Result
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(function: Callable[..., Result], block: Any, *args: Any) -> Result:
+def _run(function: Callable[..., Result], block: Any, x: jax.Array, *args: Any) -> Result:
     def run(block: Any, *args: Any) -> Result:
         return function(gathered(block), *args)
 
-    # Only the split weights are saved, so a device holds about one whole block at a time.
-    return (jax.checkpoint(run) if rematerializing.value else run)(block, *args)
+    if weights_are_split():
+        # Or XLA gathers all blocks' weights before the first runs, and keeps them for the backward.
+        block, x = _at_once((block, x))
+        block = split(block)
+    return (jax.checkpoint(run) if rematerializing.value else run)(block, x, *args)
+
+
+@jax.custom_jvp
+def _at_once(arrays: Any) -> Any:
+    """No array is used before all are ready. A frozen weight stays without a gradient."""
+    return jax.lax.optimization_barrier(arrays)
+
+
+_at_once.defjvp(lambda arrays, tangents: (_at_once(*arrays), *tangents), symbolic_zeros=True)

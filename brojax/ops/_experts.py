@@ -96,7 +96,7 @@ def _plan(chosen: Int[Array, "N k"], num_experts: int, tiling: Tiling) -> _Plan:
 
 @functools.partial(jax.jit, static_argnames="tiling")
 def _forward(*operands: Array, tiling: Tiling) -> tuple[Array, tuple[Array, ...]]:
-    x, chosen, shares, gate_up, down = operands
+    x, chosen, shares, gate_up, down = _narrowed(*operands)
     plan = _plan(chosen, len(down), tiling)
 
     def step(i: Array, outputs: Array) -> Array:
@@ -113,7 +113,7 @@ def _forward(*operands: Array, tiling: Tiling) -> tuple[Array, tuple[Array, ...]
 
 @functools.partial(jax.jit, static_argnames="tiling")
 def _backward(operands: tuple[Array, ...], g: Array, *, tiling: Tiling) -> tuple[Array | None, ...]:
-    x, chosen, shares, gate_up, down = operands
+    x, chosen, shares, gate_up, down = _narrowed(*operands)
     plan = _plan(chosen, len(down), tiling)
 
     def step(i: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -146,6 +146,16 @@ def _backward(operands: tuple[Array, ...], g: Array, *, tiling: Tiling) -> tuple
     dinputs, dshares, *dweights = lax.fori_loop(0, plan.filled_steps, step, vary_like(zeros, x))
     dx = _collect(dinputs, plan, jnp.ones_like(shares))
     return dx, None, dshares.ravel()[plan.slots], *dweights
+
+
+def _narrowed(x: Array, chosen: Array, shares: Array, *weights: Array) -> tuple[Array, ...]:
+    """On a mesh, XLA moves a cast of all the experts before their gather, which halves that."""
+    if (
+        jax.sharding.get_abstract_mesh().manual_axes
+        and x.dtype.itemsize < weights[0].dtype.itemsize
+    ):
+        weights = tuple(w.astype(x.dtype) for w in weights)
+    return x, chosen, shares, *weights
 
 
 def _take(rows: Array, index: Array) -> Array:

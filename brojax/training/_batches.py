@@ -92,5 +92,12 @@ def as_numbers(array: Any) -> Any:
     return jax.random.key_data(array) if is_key(array) else array
 
 
+def from_numbers(numbers: jax.Array, like: Any) -> jax.Array:
+    """Undo `as_numbers(like)`."""
+    if not is_key(like):
+        return numbers
+    return jax.random.wrap_key_data(numbers, impl=jax.random.key_impl(like))
+
+
 def _is_indexed(data: Any) -> bool:
     return hasattr(data, "__getitem__") and hasattr(data, "__len__")

@@ -9,10 +9,12 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, Sharding, make_single_device_sharding
 
+from brojax._hosts import to_host
 from brojax.data._share import OwnRows, Share, Shareable
 from brojax.models.qwen_vl._inputs import split_media
 from brojax.nn._sharding import row_spec, weight_sharding
 from brojax.pallas._sharding import BATCH_AXES
+from brojax.training._batches import as_numbers, from_numbers
 
 
 class Placement:
@@ -42,12 +44,16 @@ class Placement:
         return weight_sharding(weight.shape, self.mesh)
 
     def put_weight(self, weight: jax.Array) -> jax.Array:
+        sharding = self.sharding(weight)
+        if sharding.is_fully_addressable or not weight.is_fully_addressable:
+            return jax.device_put(weight, sharding)
         try:
-            return jax.device_put(weight, self.sharding(weight))
+            placed = jax.device_put(to_host(as_numbers(weight)), sharding)
         except AssertionError as error:  # JAX compares what the hosts have each made.
             raise ValueError(
                 "train: the hosts have different weights; build the model from one seed on all"
             ) from error
+        return from_numbers(placed, weight)
 
     def constrain(self, weights: Any) -> Any:
         """Under `jit`, split each array as a weight of its shape is split."""

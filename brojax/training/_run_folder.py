@@ -26,7 +26,7 @@ import jax
 from brojax._hosts import from_each, is_first, together
 from brojax.checkpoint._atomic import flush
 from brojax.checkpoint._folder import read_json
-from brojax.training._batches import as_numbers, is_key
+from brojax.training._batches import as_numbers, from_numbers, is_key
 from brojax.training._identity import Identity, difference, named_leaves, remember
 from brojax.training._progress import Record, plot_losses
 from brojax.training._step import Learner, values
@@ -109,13 +109,10 @@ class RunFolder:
         except Exception as error:  # Orbax raises the base class for a file that it cannot read.
             reason = str(error).split(" [")[0]
             raise OSError(f"{self._checkpoint(self.step)} is damaged ({reason})") from error
-
-        def restored(name: str, old: jax.Array) -> jax.Array:
-            if is_key(old):
-                return jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(old))
-            return stored.get(name, old)
-
-        leaves = [restored(name, old) for name, old in named_leaves(snapshot).items()]
+        leaves = [
+            from_numbers(stored[name], old) if name in stored else old
+            for name, old in named_leaves(snapshot).items()
+        ]
         snapshot = jax.tree.unflatten(jax.tree.structure(snapshot), leaves)
         learner.assign(snapshot["model"])
         learner.optimizer_state = snapshot["optimizer"]

@@ -70,15 +70,13 @@ def test_two_hosts_train_as_one_outlive_a_kill_and_resume(tmp_path):
             assert first.poll() is None, first.stdout.read()
             time.sleep(0.005)
         second.kill()
-        t = time.time()
-        print(first.communicate(timeout=120)[0], time.time() - t, first.returncode)
-        assert first.returncode != 0
+        assert "error: " in first.communicate(timeout=120)[0]
+        assert first.returncode == 1
     assert not (tmp_path / "two/config.json").exists()
     shutil.copytree(tmp_path / "two", tmp_path / "then one")
 
     with on_two_hosts(tmp_path, "two", "--resume --mesh data=2,fsdp=2") as processes:
         said = [process.communicate(timeout=300)[0] for process in processes]
-        print(said)
         assert [process.returncode for process in processes] == [0, 0], said
     assert "resumed after step" in said[0]
     assert [line for line in said[1].splitlines() if not line.startswith("[Gloo]")] == []
@@ -86,7 +84,6 @@ def test_two_hosts_train_as_one_outlive_a_kill_and_resume(tmp_path):
 
     expected = arrays(brojax.load(tmp_path / "alone"))
     for out in (tmp_path / "two", tmp_path / "then one"):
-        print("ERR", np.abs(np.subtract(losses(out), losses(tmp_path / "alone"))).max())
         np.testing.assert_allclose(losses(out), losses(tmp_path / "alone"), rtol=0, atol=1e-4)
         assert_close(arrays(brojax.load(out)), expected, 1e-4)
 
