@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -32,8 +33,8 @@ def from_each(number: int) -> list[int]:
     return multihost_utils.process_allgather(np.int32(number)).tolist()
 
 
-def all_same(text: str) -> bool:
-    return len(set(from_each(zlib.crc32(text.encode()) >> 1))) == 1
+def all_same(content: bytes) -> bool:
+    return len(set(from_each(zlib.crc32(content) >> 1))) == 1
 
 
 @contextlib.contextmanager
@@ -56,11 +57,12 @@ def to_host(array: Any) -> np.ndarray:
 def write_once(write: Callable[[Iterator[np.ndarray]], object], arrays: Sequence[Any]) -> None:
     """Call `write` with the arrays' values, each fetched when it is asked for.
 
-    If they lie on several hosts, all of those help to fetch them, and only the first writes.
+    Only the first host writes. If the arrays lie on several, all help to fetch them, and wait.
     """
     wholes = map(_whole, arrays)
     if all(getattr(array, "is_fully_addressable", True) for array in arrays):
-        write(map(np.asarray, wholes))
+        if is_first():
+            write(map(np.asarray, wholes))
         return
     with together():
         try:
@@ -72,9 +74,10 @@ def write_once(write: Callable[[Iterator[np.ndarray]], object], arrays: Sequence
 
 
 def _whole(array: Any) -> Any:
-    """A copy on one device. JAX would keep the host's copy for as long as the original lives."""
+    """A copy that this host can read. JAX keeps what it has read for as long as an array lives."""
     if not isinstance(array, jax.Array):
         return array
-    if isinstance(array.sharding, jax.NamedSharding) and not array.is_fully_replicated:
-        return jax.device_put(array, array.sharding.update(spec=jax.P())).addressable_data(0)
-    return jax.device_put(array.addressable_data(0), may_alias=False)
+    if array.is_fully_addressable:
+        return jnp.copy(array)
+    repeated = jax.NamedSharding(array.sharding.mesh, jax.P())  # type: ignore[attr-defined]
+    return jnp.copy(jax.device_put(array, repeated).addressable_data(0))

@@ -9,6 +9,7 @@ from brojax.cli._doctor import doctor
 from brojax.cli._finetune import finetune
 from brojax.cli._generate import generate
 from brojax.cli._inspect import inspect
+from brojax.cli._runtime import USERS_ERRORS
 from brojax.cli._segment import segment
 
 _app = typer.Typer(
@@ -26,5 +27,5 @@ def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(100_000)  # Imports and tracing make millions of objects, and free few.
     try:
         _app(arguments, prog_name="brojax")
-    except (ValueError, OSError, NotImplementedError, FloatingPointError) as error:
+    except USERS_ERRORS as error:
         sys.exit(f"error: {error}")

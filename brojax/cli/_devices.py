@@ -10,7 +10,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-USERS_ERRORS = (ValueError, OSError, NotImplementedError, FloatingPointError)
+from brojax.cli._runtime import USERS_ERRORS
+
 _HEARTBEAT_SECONDS = 60  # A host that is silent for this long has died.
 
 
@@ -65,6 +66,9 @@ def _join(detect: bool, coordinator: str | None, count: int | None, index: int |
             f"--distributed found no cluster ({error}); pass --coordinator, --num-hosts and "
             "--host-id instead"
         ) from None
+    if jax.default_backend() == "cpu":
+        # There, a program from the cache can deadlock with the same one freshly compiled.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def parse_mesh(text: str | None) -> Any:

@@ -1,7 +1,7 @@
 """Where weights and activations lie on a mesh."""
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, Mesh

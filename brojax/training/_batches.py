@@ -2,14 +2,14 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from brojax._hosts import to_host
+from brojax._hosts import to_host, together
 
 
 class Batches:
@@ -69,6 +69,17 @@ def finite(data: Any) -> Any:
     """Held-out batches, in a form that can be read once for each evaluation."""
     require_batches("eval_data", data)
     return list(data) if isinstance(data, Iterator) else data
+
+
+def read_together(data: Iterable[Any]) -> Iterator[Any]:
+    """A batch that one host cannot read raises on all."""
+    stream = iter(data)
+    while True:
+        with together():
+            read = list(itertools.islice(stream, 1))
+        if not read:
+            return
+        yield read[0]
 
 
 def unit_of(batch: Any) -> str:

@@ -114,7 +114,8 @@ def train(
     )
     with together():
         batches = Batches(learner.placement.own_share(data))
-    _require_one_job(batches, counts)
+    if jax.process_count() > 1:
+        _require_one_job(batches, eval_data, counts | {"out": out is None, "resume": resume})
 
     with contextlib.ExitStack() as stack:
         run = None
@@ -133,9 +134,10 @@ def train(
 
         def publish(record: Record, guard: Callable[[], AbstractContextManager[None]]) -> None:
             step = record["step"]
-            if eval_data is not None and (step in (0, steps) or _is_due(step, eval_every)):
-                record["eval_loss"] = _finite_or_none(learner.mean_loss(eval_data))
             records.append(record)
+            if eval_data is not None and (step in (0, steps) or _is_due(step, eval_every)):
+                with guard():
+                    record["eval_loss"] = _finite_or_none(learner.mean_loss(eval_data))
             with guard():
                 if run:
                     run.record(record)
@@ -152,12 +154,15 @@ def train(
             publish(record, stop.deferring)
             _stop_if_diverged(records)
             step, stopping = record["step"], stop.is_due()
-            # Weights that give no finite loss should not replace a checkpoint that does.
-            regular = _is_due(step, save_every) and record.get("skipped") != _NOT_FINITE
-            if run and (regular or stopping or step == steps):
+            saving = stopping or step == steps or _is_due(step, save_every)
+            if record.get("skipped") == _NOT_FINITE:
+                # Such weights replace a sound checkpoint only when a run ends as it was told to.
+                saving = (stopping or step == steps) and not stop.is_a_failure
+            if run and saving:
                 run.save(learner, records)
             if stopping:
-                display.note(f"stopped after step {step}" + (f", saved in {out}" if run else ""))
+                saved = f", saved in {out}" if run and saving else ""
+                display.note(f"stopped after step {step}{saved}")
                 break
     return records
 
@@ -186,17 +191,18 @@ def _steps(
         yield record
 
 
-def _require_one_job(batches: Batches, counts: dict[str, Any]) -> None:
+def _require_one_job(batches: Batches, eval_data: Any, settings: dict[str, Any]) -> None:
     """Hosts that disagree would train on a mixture of their data, or wait for each other."""
-    if jax.process_count() == 1:
-        return
-    if not all_same(batches.fingerprint()):
+    for name, value in (settings | {"eval_data": eval_data is None}).items():
+        if not all_same(str(value).encode()):
+            raise ValueError(f"train: the hosts differ in {name}; each needs to make the same call")
+    with together():
+        streams = [batches] if eval_data is None else [batches, Batches(eval_data)]
+    if not all_same("".join(stream.fingerprint() for stream in streams).encode()):
         raise ValueError(
             "train: the hosts have different data; each needs the same whole batches, or arrays "
             "that jax.make_array_from_process_local_data made from its own rows"
         )
-    if not all_same(str(counts)):
-        raise ValueError(f"train: the hosts differ in one of {', '.join(counts)}")
 
 
 def _stop_if_diverged(records: list[Record]) -> None:

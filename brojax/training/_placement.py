@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, Sharding, make_single_device_sharding
 
-from brojax._hosts import to_host
+from brojax._hosts import all_same, to_host
 from brojax.data._share import OwnRows, Share, Shareable
 from brojax.models.qwen_vl._inputs import split_media
 from brojax.nn._sharding import row_spec, weight_sharding
@@ -47,13 +47,12 @@ class Placement:
         sharding = self.sharding(weight)
         if sharding.is_fully_addressable or not weight.is_fully_addressable:
             return jax.device_put(weight, sharding)
-        try:
-            placed = jax.device_put(to_host(as_numbers(weight)), sharding)
-        except AssertionError as error:  # JAX compares what the hosts have each made.
+        whole = to_host(as_numbers(weight))
+        if not all_same(whole.tobytes()):
             raise ValueError(
                 "train: the hosts have different weights; build the model from one seed on all"
-            ) from error
-        return from_numbers(placed, weight)
+            )
+        return from_numbers(_own_parts(whole, sharding), weight)
 
     def constrain(self, weights: Any) -> Any:
         """Under `jit`, split each array as a weight of its shape is split."""
@@ -86,10 +85,9 @@ class Placement:
 
         def put(array: Any) -> jax.Array:
             sharding = self.row_sharding(array)
-            if isinstance(array, jax.Array) or not np.ndim(array):
-                return jax.device_put(array, sharding)
-            # device_put would first gather each host's copy, to compare them.
-            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+            if isinstance(array, np.ndarray):
+                return _own_parts(array, sharding)
+            return jax.device_put(array, sharding)
 
         return jax.tree.map(put, self.laid_out(batch))
 
@@ -104,6 +102,11 @@ class Placement:
         cells = batch["_cells"]
         rows_in_a_part, _ = self.row_sharding(cells).shard_shape(cells.shape)
         return split_media(batch, len(cells) // rows_in_a_part)
+
+
+def _own_parts(whole: np.ndarray, sharding: Sharding) -> jax.Array:
+    """As `device_put`, which would first gather every host's copy on each, to compare them."""
+    return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
 
 def _on_auto_axes(mesh: Mesh) -> Mesh:

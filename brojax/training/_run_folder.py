@@ -164,6 +164,8 @@ def opened(path: Path, *, resume: bool) -> Iterator[RunFolder]:
             _require_shared(path)
         with together():
             run = RunFolder(path, resume=resume)
+        if len(set(steps := from_each(run.step))) > 1:
+            raise OSError(f"the hosts see checkpoints of the steps {steps} in {path}; try again")
         yield run
 
 

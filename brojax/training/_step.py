@@ -18,7 +18,7 @@ from brojax.models._blocks import rematerializing
 from brojax.models._pretrained import Carried, Pretrained
 from brojax.nn._int8 import Quantized
 from brojax.nn._sharding import gathered
-from brojax.training._batches import size_of
+from brojax.training._batches import read_together, size_of
 from brojax.training._placement import Placement
 
 LossFn = Callable[[Any, Any], Any]
@@ -98,7 +98,9 @@ class Learner:
     def mean_loss(self, batches: Iterable[Any]) -> float:
         """The loss over all of `batches`, with the model in evaluation mode."""
         current, terms = values(self.variables), []
-        for batch in map(self.placement.put_batch, self.placement.own_share(batches)):
+        for batch in map(
+            self.placement.put_batch, read_together(self.placement.own_share(batches))
+        ):
             with self.placement.active():
                 terms.append(self._held_out(current, batch)[0])
         count = sum(float(count) for _, count in terms)

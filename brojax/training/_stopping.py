@@ -15,27 +15,35 @@ class Stop:
 
     def __init__(self) -> None:
         self.reason: BaseException | None = None
-        self._code = _GO_ON
+        self._signals: list[int] = []
+        self._error: Exception | None = None
+
+    @property
+    def is_a_failure(self) -> bool:
+        return isinstance(self.reason, Exception)
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if self._code != _FAILED:
-                self.reason, self._code = error, _FAILED
+            self._error = self._error or error
 
     def is_due(self) -> bool:
         """Whether any host has a reason. Each of them has to ask."""
-        for host, code in enumerate(from_each(self._code)):
-            if code != _GO_ON and self.reason is None:
-                self.reason = OtherHostError(host) if code == _FAILED else _exception_for(code)
+        codes = from_each(_FAILED if self._error else next(iter(self._signals), _GO_ON))
+        if _FAILED in codes:
+            self.reason = self._error or OtherHostError(codes.index(_FAILED))
+        elif (number := max(codes)) != _GO_ON:
+            self.reason = (
+                KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+            )
         return self.reason is not None
 
     def note_signal(self, number: int, frame: object) -> None:
-        if number == self._code == signal.SIGINT:
+        if number == signal.SIGINT and number in self._signals:
             raise KeyboardInterrupt
-        self._code = self._code or number
+        self._signals.append(number)
 
 
 @contextlib.contextmanager
@@ -51,7 +59,3 @@ def deferred_stops() -> Iterator[Stop]:
     if stop.is_due():
         assert stop.reason is not None
         raise stop.reason
-
-
-def _exception_for(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -4,7 +4,6 @@ import math
 import re
 
 import jax
-import numpy as np
 from flax import nnx
 
 import brojax
@@ -63,9 +62,3 @@ def exchanged(hlo):
         for shapes, kind in _COLLECTIVE.findall(hlo)
         for shape in re.findall(r"\w\[([\d,]*)\]", shapes)
     ]
-
-
-def other_than_weights(hlo, model, parts):
-    """The exchanged arrays that are neither a scalar nor the size of a weight or of its part."""
-    sizes = {1, *(x.size // n for x in jax.tree.leaves(model) for n in (1, parts))}
-    return {(kind, shape) for kind, shape in exchanged(hlo) if np.prod(shape) not in sizes}

@@ -1,3 +1,6 @@
+import gc
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -42,14 +45,19 @@ FAMILIES = {
 
 
 def trained(family, shape=None):
-    """The loss and the gradient's norm at each step, and the share that a device holds."""
+    """The losses, the first gradient's norm, and the values on a device for each weight."""
     build, batch = FAMILIES[family]
-    model, mesh = build(), shape and mesh_of(*shape)
-    options = {"optimizer": brojax.optim.adam(1e-3), "remat": bool(mesh), "progress": False}
+    model, mesh, held = build(), shape and mesh_of(*shape), []
+
+    def count(record):
+        gc.collect()
+        on_mesh = (x for x in jax.live_arrays() if len(x.devices()) == 8)
+        held.append(sum(math.prod(x.sharding.shard_shape(x.shape)) for x in on_mesh))
+
+    options = {"optimizer": brojax.optim.adam(1e-3), "remat": bool(mesh), "callback": count}
     records = brojax.train(model, [batch(model, 0), batch(model, 1)], steps=5, mesh=mesh, **options)
-    weights = jax.tree.leaves(model)
-    held = sum(x.addressable_shards[0].data.size for x in weights) / sum(x.size for x in weights)
-    return [(record["loss"], record["grad_norm"]) for record in records], held
+    weights = sum(x.size for x in jax.tree.leaves(model))
+    return [record["loss"] for record in records], records[0]["grad_norm"], max(held) / weights
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +71,10 @@ def on_eight_devices():
     [("decoder", [(8, 1), (1, 8)]), ("hybrid", [(2, 4)]), ("qwen_vl", [(1, 8)]), ("sam", [(2, 4)])],
 )
 def test_eight_devices_give_the_losses_of_one(on_eight_devices, family, shapes):
-    expected = np.array(trained(family)[0])
-    assert expected[4, 0] < expected[0, 0] - 0.01
-    for shape in shapes:
-        [(actual, held)] = on_eight_devices(trained, family, shape)
-        print("ERR", family, shape, np.abs(np.array(actual) - expected).max(0), held)
-        np.testing.assert_allclose(np.array(actual)[:, 0], expected[:, 0], rtol=0, atol=1e-4)
-        np.testing.assert_allclose(np.array(actual)[:, 1], expected[:, 1], rtol=1e-4)
-        assert held <= 1.1 / shape[1]
+    expected, expected_norm, _ = trained(family)
+    assert expected[4] < expected[0] - 0.01
+    for data, fsdp in shapes:
+        [(losses, norm, held)] = on_eight_devices(trained, family, (data, fsdp))
+        np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-4)
+        assert norm == pytest.approx(expected_norm, rel=1e-5)  # Adam would hide a wrong scale.
+        assert held == pytest.approx(3 / fsdp, rel=0.1)  # The weight and its two moments.

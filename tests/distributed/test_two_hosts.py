@@ -100,7 +100,11 @@ def train_on_pictures(folder):
     brojax.add_lora(model, rank=4, rngs=nnx.Rngs(0), targets=["qkv", "q_proj"])
     with mock.patch.object(processor, "_image_arrays", wraps=processor._image_arrays) as read:
         records = brojax.train(model, data, optimizer=warmed_adam(), steps=4, progress=False)
-    brojax.save_lora(model, folder / f"adapter of {jax.process_count()}")
+    out = folder.with_name(f"on {jax.process_count()}")
+    brojax.save_lora(model, out / "adapter")
+    brojax.load_lora(model := brojax.load(folder, mesh=the_mesh()), out / "adapter")
+    brojax.merge_lora(model)
+    brojax.save(model, out)
     return losses(records), read.call_count
 
 
@@ -110,12 +114,9 @@ def test_a_host_reads_only_the_images_of_its_rows(on_each_host, tmp_path):
     (first, read_by_first), (second, read_by_second) = on_each_host(train_on_pictures, folder)
     np.testing.assert_allclose([first, second], [expected] * 2, rtol=0, atol=1e-4)
     assert read_by_first + read_by_second == images == 4
-
-    def adapted(name):
-        brojax.load_lora(model := brojax.load(folder), folder / name)
-        return arrays(model)
-
-    assert_close(adapted("adapter of 2"), adapted("adapter of 1"), 1e-3)
+    before, alone, both = (arrays(brojax.load(tmp_path / n)) for n in ("model", "on 1", "on 2"))
+    name = "visual.blocks.0.attn.qkv.kernel"
+    assert_close(both[name] - before[name], alone[name] - before[name], 1e-3)
 
 
 def stop_on_the_second_host(out, how):
@@ -145,6 +146,8 @@ def train_amiss(mistake, folder):
         "steps": {"steps": 2 + host},
         "seed": {"seed": host},
         "out": {"out": folder / str(host)},
+        "one out": {"out": None if host else folder},
+        "eval_data": {"eval_data": [batch(9)] * (1 + host)},
         "mesh": {"mesh": None},
     }
     train_net(**mistakes[mistake])
@@ -154,7 +157,9 @@ def train_amiss(mistake, folder):
     ("mistake", "message"),
     [
         ("data", "the hosts have different data"),
-        ("steps", "the hosts differ in one of steps"),
+        ("steps", "the hosts differ in steps"),
+        ("one out", "the hosts differ in out"),
+        ("eval_data", "the hosts have different data"),
         ("seed", "the hosts have different weights"),
         ("out", "a folder that all hosts share"),
         ("mesh", "a mesh with devices of each"),

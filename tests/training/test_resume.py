@@ -16,6 +16,8 @@ import brojax
 from tests.support import assert_close, compilations
 from tests.training.toy import Net, arrays, assert_same_bits, batch, warmed_adam
 
+NAN_BATCH = batch(4) | {"y": batch(4)["y"] * float("nan")}
+
 
 def run(model, out, steps=6, data=batch, **options):
     options = {"optimizer": warmed_adam(), "progress": False} | options
@@ -119,6 +121,13 @@ def test_a_later_format_is_refused(out):
     (out / "run.json").write_text(json.dumps(description | {"format_version": 2}))
     with pytest.raises(ValueError, match="format version 2"):
         run(Net(), out, resume=True)
+
+
+@pytest.mark.parametrize(("last_batch", "saved"), [(batch(4), "5"), (NAN_BATCH, "3")])
+def test_a_fault_in_the_data_saves_the_steps_taken_if_they_are_sound(out, last_batch, saved):
+    with pytest.raises(KeyError):
+        run(Net(), out, data={0: batch(0), 3: batch(3), 4: last_batch}.__getitem__, resume=True)
+    assert [path.name for path in (out / "checkpoints").iterdir()] == [saved]
 
 
 def test_a_damaged_checkpoint_is_named(out):
