@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Int8
 
+from brojax.ops import _cpu
 from brojax.ops._checks import Checks
 from brojax.ops._dense import project
 from brojax.ops._vjp import define_op, sum_to_shape, widen
@@ -117,10 +118,12 @@ def _integer_product(x: Array, q: Array) -> Array:
 
 
 def _int8_forward(x: Array, q: Array, scale: Array, b: Array | None) -> tuple[Array, tuple]:
-    if math.prod(x.shape[:-1]) <= _FEW_ROWS and len(q) <= _MAX_INT8_TERMS:
+    if _cpu.is_decoding(x, q):
+        y = _cpu.project_token(x, q) * scale
+    elif math.prod(x.shape[:-1]) <= _FEW_ROWS and len(q) <= _MAX_INT8_TERMS:
         y = lax.platform_dependent(x, q, cpu=_integer_product, default=project) * scale
     else:
-        y = project(x, q) * scale
+        y = project(*_cpu.cast_late(x, q)) * scale
     return (y if b is None else y + b).astype(x.dtype), (q, scale)
 
 
