@@ -6,7 +6,6 @@ many sizes. With --model, a published checkpoint is fine-tuned with LoRA instead
 
 import argparse
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -177,8 +176,6 @@ def main():
         blind = answer(model, processor, shuffled, questions)
         if args.model:
             brojax.merge_lora(model)
-        for file in Path(draft).iterdir():
-            shutil.copy(file, out)
         brojax.save(model, out)
 
     accuracy = f"Held-out accuracy: {np.mean(answers == truths):.1%} of {len(truths)} images"

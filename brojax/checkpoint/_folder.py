@@ -29,8 +29,8 @@ COMPANIONS = (
 )
 
 
-def locate(source: Source, revision: str | None = None, *, weights: bool = True) -> Path:
-    """The folder that `source` names, downloaded first if it is a hub id."""
+def locate(source: Source, revision: str | None = None) -> Path:
+    """The folder that `source` names. Of a hub id, it downloads all but the weights."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         if revision is not None:
@@ -50,10 +50,7 @@ def locate(source: Source, revision: str | None = None, *, weights: bool = True)
     from huggingface_hub.utils import disable_progress_bars
 
     with disable_progress_bars():  # These files are small.
-        folder = _download(source, revision, [*COMPANIONS, INDEX])
-    if weights:
-        fetch_weights(source, folder)
-    return folder
+        return _download(source, revision, [*COMPANIONS, INDEX])
 
 
 def fetch_weights(source: Source, folder: Path) -> None:

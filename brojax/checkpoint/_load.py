@@ -54,7 +54,7 @@ def load(
         revision: a branch, tag or commit of a hub id.
     """
     dtype, param_dtype = float_type("dtype", dtype), float_type("param_dtype", param_dtype or dtype)
-    folder = locate(source, revision, weights=False)
+    folder = locate(source, revision)
     settings = Settings(read_json(folder / CONFIG))
     cls = model_class(settings)
     config = cls._read_config(settings)  # Refuse a config before its weights are downloaded.

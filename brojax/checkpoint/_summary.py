@@ -9,7 +9,7 @@ from brojax.checkpoint._tensors import Stored, read_headers, stored_dtype
 
 def summarize(source: str) -> tuple[dict[str, Any], list[Stored]]:
     """The config, and the tensors by name. Weights that are only on the hub stay there."""
-    folder = locate(source, weights=False)
+    folder = locate(source)
     config = read_json(folder / CONFIG)
     try:
         tensors = list(read_headers(folder / name for name in weight_files(folder)).values())

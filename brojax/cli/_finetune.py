@@ -63,7 +63,9 @@ def finetune(
     ] = None,
     num_hosts: Annotated[int | None, Option(min=1, help="With --coordinator: how many.")] = None,
     host_id: Annotated[int | None, Option(min=0, help="With --coordinator: which, from 0.")] = None,
-    seed: Annotated[int, Option(min=0, help="Seeds the data's order and the adapters.")] = 0,
+    seed: Annotated[
+        int, Option(min=0, max=2**32 - 1, help="Seeds the data's order and the adapters.")
+    ] = 0,
 ) -> None:
     """Fine-tune a model on a file or a folder of data.
 
@@ -88,7 +90,7 @@ def finetune(
         )
 
     # Faults in a text file, or in the names of SAM's files, show before the weights are fetched.
-    folder = locate(model, weights=False)
+    folder = locate(model)
     outline = nnx.eval_shape(lambda: brojax.from_config(folder, rngs=nnx.Rngs(0)))
     is_sam = hasattr(outline, "mask_decoder")
     if freeze_vision and not (is_sam or hasattr(outline, "visual")):

@@ -22,10 +22,12 @@ def generate(
     max_new_tokens: Annotated[
         int | None, Option(min=1, help="By default 256, or what the context has room for.")
     ] = None,
-    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    temperature: Annotated[
+        float, Option(min=0, help="0 takes the likeliest token, whatever --top-k and --top-p are.")
+    ] = 0.0,
     top_k: Annotated[int | None, Option(min=1, help="Draw from this many tokens.")] = None,
     top_p: Annotated[float, Option(min=0, max=1, help="Draw from this much probability.")] = 1.0,
-    seed: Annotated[int, Option(help="Seeds the draws.")] = 0,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the draws.")] = 0,
     int8: Annotated[bool, Option("--int8", help="Hold the linear layers as int8.")] = False,
 ) -> None:
     """Answer a prompt, and print the text as it comes."""

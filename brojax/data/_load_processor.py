@@ -24,7 +24,7 @@ def load_processor(
         min_pixels, max_pixels: for Qwen-VL, the range that an image's area is scaled into. By
             default it is the checkpoint's.
     """
-    folder = locate(source, revision, weights=False)
+    folder = locate(source, revision)
     config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
     if config.get("model_type") in MODEL_TYPES:
         return VisionProcessor(folder, read_config(Settings(config)), min_pixels, max_pixels)

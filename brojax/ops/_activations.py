@@ -223,7 +223,7 @@ def softmax(
         return _softmax(x, as_mask(mask), temperature=temperature)
     # A temperature that is an array may be learnt, and its gradient needs x.
     tempered = on_auto_axes(jnp.divide, widen(x), temperature, like=x)
-    return _softmax(tempered, as_mask(mask), temperature=1).astype(x.dtype)
+    return _softmax(tempered, as_mask(mask), temperature=1).astype(jnp.result_type(x))
 
 
 def shift_to_peak(x: Array, mask: Array | None) -> Array:

@@ -187,7 +187,7 @@ def batch_norm(
         return ((1 - momentum) * widen(old) + momentum * lax.stop_gradient(new)).astype(old.dtype)
 
     if not (training and count):
-        return on_auto_axes(with_running, x, scale, bias, *running, like=x), *running
+        return on_auto_axes(with_running, jnp.asarray(x), scale, bias, *running, like=x), *running
     y, batch_mean, batch_var = _batch_norm(x, scale, bias, eps=eps)
     unbiased = batch_var * (count / max(count - 1, 1))
     return (

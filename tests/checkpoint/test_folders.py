@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import brojax
 from tests.support import assert_close
-from tests.tiny import LLAMA, tiny_model, token_ids
+from tests.tiny import LLAMA, tiny_model, token_ids, write_chat_checkpoint
 
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -197,6 +197,19 @@ def test_a_full_disk_leaves_the_earlier_model(folder):
     assert bits(folder) == expected
 
 
+def test_a_model_from_a_folders_config_keeps_its_tokenizer(tmp_path):
+    source = write_chat_checkpoint(tmp_path / "source", num_hidden_layers=1)
+    model = nnx.eval_shape(lambda: brojax.from_config(source, rngs=nnx.Rngs(0)))
+    brojax.save(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), model), tmp_path / "new")
+    assert brojax.load_processor(tmp_path / "new").tokenizer.chat_template
+
+
+def test_an_adapter_is_not_taken_for_a_model(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileNotFoundError, match="holds an adapter and no model"):
+        brojax.load(tmp_path)
+
+
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_loading_on_a_mesh_splits_each_weight(folder, tmp_path, kind):
     model = brojax.load(folder, mesh=jax.make_mesh((1, 2), ("data", "fsdp"), (kind,) * 2))
@@ -265,7 +278,8 @@ def test_loading_peaks_at_the_models_size_plus_one_tensor():
 import jax, brojax.checkpoint
 def peak(): return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-brojax.checkpoint._folder.locate(name), jax.numpy.zeros(1)
+brojax.checkpoint._folder.fetch_weights(name, brojax.checkpoint._folder.locate(name))
+jax.numpy.zeros(1)
 before = peak()
 sizes = [x.nbytes for x in jax.tree.leaves(brojax.load(name))]
 print(peak() - before, sum(sizes), max(sizes))

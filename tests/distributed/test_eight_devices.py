@@ -51,7 +51,8 @@ def trained(family, shape=None):
 
     def count(record):
         gc.collect()
-        on_mesh = (x for x in jax.live_arrays() if len(x.devices()) == 8)
+        shapes = {x.shape for x in jax.tree.leaves(model)}
+        on_mesh = (x for x in jax.live_arrays() if len(x.devices()) == 8 and x.shape in shapes)
         held.append(sum(math.prod(x.sharding.shard_shape(x.shape)) for x in on_mesh))
 
     options = {"optimizer": brojax.optim.adam(1e-3), "remat": bool(mesh), "callback": count}

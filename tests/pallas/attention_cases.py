@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from brojax._attention_spec import Scoring, Visibility
+from brojax.ops._attention._core import Plan
+from brojax.ops._implementation import Choice
 from brojax.pallas import attention
+from brojax.pallas._interpreter import interpreting
 
 
 def operands(
@@ -41,6 +44,12 @@ def operands(
 def forward_and_backward(q, k, v, visibility, scoring, g):
     out, lse = attention.forward(q, k, v, visibility, scoring)
     return out, lse, *attention.backward(q, k, v, visibility, scoring, out, lse, g)
+
+
+def forward_and_backward_on_a_mesh(*operands):
+    plan = Plan(Choice("attention", pallas=True, interpreted=interpreting.value))
+    results = plan.forward(*operands[:5])
+    return *results, *plan.backward(*operands[:5], *results, operands[5])
 
 
 def visible(visibility, keys):

@@ -10,7 +10,12 @@ from jax.sharding import AxisType
 
 from brojax.pallas import attention
 from tests import gates
-from tests.pallas.attention_cases import forward_and_backward, operands, reference
+from tests.pallas.attention_cases import (
+    forward_and_backward,
+    forward_and_backward_on_a_mesh,
+    operands,
+    reference,
+)
 from tests.support import assert_close
 
 pytestmark = pytest.mark.kernel
@@ -120,7 +125,7 @@ def test_devices_sum_the_gradient_of_a_bias_that_they_share(axis, kind):
     batch, heads = (2, 1) if axis == "data" else (1, 2)
     case = operands(batch, 9, 16, heads, heads, 64, bias=(1, 1, 9, 16))
     with jax.set_mesh(jax.make_mesh((2,), (axis,), (kind,))):
-        results = gates.interpret(forward_and_backward, *case)
+        results = gates.interpret(forward_and_backward_on_a_mesh, *case)
     assert results[0].addressable_shards[0].data.shape == (1, 9, 1, 64)
     assert_right(results, reference(*case))
 

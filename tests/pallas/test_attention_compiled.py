@@ -10,7 +10,11 @@ from jax.sharding import AxisType
 
 from brojax.pallas import attention
 from tests import gates
-from tests.pallas.attention_cases import forward_and_backward, operands
+from tests.pallas.attention_cases import (
+    forward_and_backward,
+    forward_and_backward_on_a_mesh,
+    operands,
+)
 
 
 def shapes(*sizes, padded=False, packed=False, **options):
@@ -92,7 +96,9 @@ def test_the_forward_copies_no_large_operand():
 def test_two_cards_gather_no_operand(kind, size):
     """Each card has work enough that one block sums dk and dv over a whole group."""
     case, mesh = shapes(4, 4096, 4096, 32, 8, size, padded=True), gates.h100_mesh(2, kind)
-    compiled = gates.compile_for_h100(forward_and_backward, *case, mesh=mesh, spec=jax.P("data"))
+    compiled = gates.compile_for_h100(
+        forward_and_backward_on_a_mesh, *case, mesh=mesh, spec=jax.P("data")
+    )
     assert len(compiled.kernels) == 3
     assert not compiled.collectives
     gates.assert_sound(compiled.kernels, spilled_bytes=SPILL_BUDGETS.get(size, 0))

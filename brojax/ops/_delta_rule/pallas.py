@@ -3,37 +3,15 @@
 Import this only where a kernel will run: older versions of JAX cannot.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from brojax.ops._delta_rule import stages
 from brojax.pallas import delta_rule as kernels
 from brojax.pallas._padding import crop, pad
-from brojax.pallas._sharding import per_shard
 from brojax.pallas.delta_rule import CHUNK
 
-_TOKENS, _STATE = "b.h", "bh"
-_OPERANDS = (*[_TOKENS] * 5, _STATE)
-_RESULTS = (_TOKENS, _STATE)
 
-
-def _on_each_device(axes: tuple[str, ...], result_axes: tuple[str, ...]) -> Callable[..., Any]:
-    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def sharded(*operands: Array, scale: float) -> Any:
-            local = functools.partial(function, scale=scale)
-            return per_shard(local, *operands, axes=axes, result_axes=result_axes)
-
-        return sharded
-
-    return wrap
-
-
-@_on_each_device(_OPERANDS, _RESULTS)
 def forward(*operands: Array, scale: float) -> tuple[Array, Array]:
     """The output and the last state."""
     _, _, v, _, _, state = operands
@@ -42,7 +20,6 @@ def forward(*operands: Array, scale: float) -> tuple[Array, Array]:
     return crop(out, v), crop(last_state.mT, state)
 
 
-@_on_each_device(_OPERANDS + _RESULTS, _OPERANDS)
 def backward(*arrays: Array, scale: float) -> tuple[Array, ...]:
     """The gradients of the six operands, which the two results' cotangents follow."""
     *operands, dout, dlast = arrays
@@ -56,7 +33,6 @@ def backward(*arrays: Array, scale: float) -> tuple[Array, ...]:
     return tuple(map(crop, (*grads, dfirst.mT), operands))
 
 
-@_on_each_device(_OPERANDS, _RESULTS)
 def recur(*operands: Array, scale: float) -> tuple[Array, Array]:
     """The output and the last state, one token at a time."""
     q, k, v, log_decay, beta, state = operands

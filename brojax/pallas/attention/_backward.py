@@ -1,21 +1,19 @@
 """The backward, as one kernel for each side's gradients, so that none needs atomics."""
 
 import dataclasses
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring, Visibility
 from brojax.pallas._padding import crop
-from brojax.pallas._sharding import per_shard
 from brojax.pallas.attention._dbias import bias_gradient
 from brojax.pallas.attention._dkv import key_gradients
 from brojax.pallas.attention._dq import query_gradients
-from brojax.pallas.attention._problem import OPERAND_AXES, prepare, with_cotangent
+from brojax.pallas.attention._problem import prepare, with_cotangent
 
 
+@jax.jit
 def backward(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B S Hkv D"],
@@ -27,20 +25,7 @@ def backward(
     g: Float[Array, "B T H D"],
 ) -> tuple[jax.Array, jax.Array, jax.Array, Scoring]:
     """The gradients of q, k, v and `scoring`. jit drops a kernel whose results go unused."""
-    dq, dk, dv, dscoring = per_shard(
-        _backward,
-        *(q, k, v, visibility, scoring, out, lse, g),
-        axes=(*OPERAND_AXES, "b.h", "bh", "b.h"),
-        result_axes=("b.h", "b.h", "b.h", "bh"),
-    )
-    return dq, dk, dv, jax.tree.map(_sum_like, dscoring, scoring)
-
-
-@jax.jit
-def _backward(
-    q: jax.Array, k: jax.Array, v: jax.Array, visibility: Visibility, scoring: Scoring, *saved: Any
-) -> tuple[jax.Array, jax.Array, jax.Array, Scoring]:
-    problem = with_cotangent(prepare(q, k, v, visibility, scoring), *saved)
+    problem = with_cotangent(prepare(q, k, v, visibility, scoring), out, lse, g)
     of_queries, of_keys = query_gradients(problem), key_gradients(problem)
     if scoring.bias is not None:
         dbias = bias_gradient(problem)[..., : scoring.bias.shape[2], : scoring.bias.shape[3]]
@@ -53,9 +38,3 @@ def _backward(
             column_bias=crop(both[..., rows:], scoring.column_bias),
         )
     return crop(of_queries["q"], q), crop(of_keys["k"], k), crop(of_keys["v"], v), scoring
-
-
-def _sum_like(gradient: jax.Array, operand: jax.Array) -> jax.Array:
-    """A bias that devices share comes back with one gradient from each of them."""
-    shared = tuple(axis for axis in (0, 1) if gradient.shape[axis] != operand.shape[axis])
-    return gradient.sum(shared, jnp.float32, keepdims=True).astype(operand.dtype)

@@ -8,28 +8,20 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring, Visibility
-from brojax.pallas._sharding import per_shard
 from brojax.pallas.attention._forward import attend
 from brojax.pallas.attention._limits import cache_splits
-from brojax.pallas.attention._problem import OPERAND_AXES, prepare
+from brojax.pallas.attention._problem import prepare
 
 
+@jax.jit
 def decode(
     q: Float[Array, "B T H D"],
-    k_cache: Float[Array, "B S Hkv D"],
-    v_cache: Float[Array, "B S Hkv D"],
+    k: Float[Array, "B S Hkv D"],
+    v: Float[Array, "B S Hkv D"],
     visibility: Visibility,
     scoring: Scoring,
 ) -> tuple[Float[Array, "B T H D"], Float[Array, "B H T"]]:
     """What `forward` returns, with the visible keys dealt out among the multiprocessors."""
-    operands = (q, k_cache, v_cache, visibility, scoring)
-    return per_shard(_decode, *operands, axes=OPERAND_AXES, result_axes=("b.h", "bh"))
-
-
-@jax.jit
-def _decode(
-    q: jax.Array, k: jax.Array, v: jax.Array, visibility: Visibility, scoring: Scoring
-) -> tuple[jax.Array, jax.Array]:
     batch, length, heads, size = q.shape
     key_heads = k.shape[2]
     group = heads // key_heads

@@ -17,14 +17,14 @@ from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._padding import crop
 from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._sharding import per_shard
 from brojax.pallas._tiles import Ref
 from brojax.pallas.attention._block import Block, exp_difference, score_unit, span
 from brojax.pallas.attention._limits import ROWS
-from brojax.pallas.attention._problem import OPERAND_AXES, Problem, prepare
+from brojax.pallas.attention._problem import Problem, prepare
 from brojax.pallas.attention._schedule import Schedule, classify, grid
 
 
+@jax.jit  # So that a model's layers share one trace of the kernel, and one lowering.
 def forward(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B S Hkv D"],
@@ -33,13 +33,7 @@ def forward(
     scoring: Scoring,
 ) -> tuple[Float[Array, "B T H D"], Float[Array, "B H T"]]:
     """The output and the scores' log-sum-exp. Both are 0 for a query that sees nothing."""
-    operands = (q, k, v, visibility, scoring)
-    return per_shard(_forward, *operands, axes=OPERAND_AXES, result_axes=("b.h", "bh"))
-
-
-@jax.jit  # So that a model's layers share one trace of the kernel, and one lowering.
-def _forward(q: jax.Array, *operands: Any) -> tuple[jax.Array, jax.Array]:
-    problem = prepare(q, *operands)
+    problem = prepare(q, k, v, visibility, scoring)
     keys, workers = problem.tiling.forward_keys, problem.query_workers
     out, lse = attend(problem, "attention_forward", keys=keys, workers=workers)
     return crop(out, q), jnp.where(lse == -jnp.inf, 0, lse)[..., : q.shape[1]]

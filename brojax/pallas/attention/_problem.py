@@ -17,9 +17,6 @@ _COPIED = 8
 # Whatever threads read for themselves is padded to whole blocks.
 _READ = _limits.MOST_WORKERS * _limits.ROWS
 
-# The batch and head axes of `q, k, v, visibility, scoring`, for `per_shard`.
-OPERAND_AXES = ("b.h", "b.h", "b.h", "b", "BH")
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
