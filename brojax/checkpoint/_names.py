@@ -46,7 +46,7 @@ class Weight(NamedTuple):
                 part = stored[piece.name].read(None if common == held else index)
             else:
                 part = stored[piece.name].read().reshape([len(held[axis]) for axis in axes])[index]
-            value[*_index(common, wanted), ...].transpose(axes)[...] = part
+            _view(value, piece._replace(part=_index(common, wanted)))[...] = part
         return value
 
 
@@ -100,7 +100,8 @@ def _variables(model: Pretrained) -> Iterator[tuple[str, nnx.Variable, tuple[Lay
 
 
 def _view(value: np.ndarray, piece: Piece) -> np.ndarray:
-    part = value[*piece.part, ...]
+    index: Any = piece.part or ...
+    part = value[index]
     return part if piece.axes is None else part.transpose(piece.axes)
 
 

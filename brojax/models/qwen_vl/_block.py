@@ -106,8 +106,9 @@ class _Attention(nnx.Module):
             q, k = rotate(q, pairing="half"), rotate(k, pairing="half")
 
         def attend(q: Array, k: Array, v: Array, offsets: Array) -> Array:
-            bounds = {"max_seqlen_q": bound, "max_seqlen_k": bound}
-            return ops.varlen_attention(q, k, v, offsets, offsets, **bounds)
+            return ops.varlen_attention(
+                q, k, v, offsets, offsets, max_seqlen_q=bound, max_seqlen_k=bound
+            )
 
         def attend_in_each(*parts: Array) -> Array:
             return jnp.stack(list(map(attend, *parts)))
