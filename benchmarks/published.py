@@ -52,15 +52,19 @@ def brojax_model(config, *, only="", **dtypes):
     from flax import nnx
 
     import brojax
-    from brojax.checkpoint._names import weights_on_disk
+    from brojax.checkpoint._names import region, weights_on_disk
+
+    def read(name, shape, dtype, index=None):
+        return random_weight(name, shape, dtype)[index or ...]
 
     def fill(weight):
         dtype = weight.variable.dtype
         tensors = {
-            name: SimpleNamespace(read=functools.partial(random_weight, name, like.shape, dtype))
+            name: SimpleNamespace(read=functools.partial(read, name, like.shape, dtype))
             for name, like in weight.templates()
         }
-        weight.variable.set_value(jax.device_put(weight.assemble(tensors, dtype)))
+        value = weight.assemble(tensors, dtype, region(weight.variable.shape))
+        weight.variable.set_value(jax.device_put(value))
 
     model = nnx.eval_shape(lambda: brojax.from_config(config, rngs=nnx.Rngs(0), **dtypes))
     # This name picks the layout that transformers has in memory, where there is a tower.

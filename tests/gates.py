@@ -135,7 +135,7 @@ def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):
     return Compiled([_read_report(output[0], *kernel, found[kernel[0]]) for kernel in lowered], hlo)
 
 
-def assert_sound(kernels, case=None, *, blocks=128, spilled_bytes=0):
+def assert_sound(kernels, case=None, *, blocks=128, spilled_bytes=None):
     """What the compile gate asks of kernels on tiles. Prints a case's rows for the docs."""
     assert kernels
     for kernel in kernels:
@@ -146,7 +146,7 @@ def assert_sound(kernels, case=None, *, blocks=128, spilled_bytes=0):
         assert not kernel.serialised, kernel
         # A kernel with no loop hides its loads behind the other blocks of its multiprocessor.
         assert all(kernel.structure.overlapped or [kernel.resident > 1]), kernel
-        assert kernel.spilled_bytes <= spilled_bytes, kernel
+        assert kernel.spilled_bytes <= (spilled_bytes or {}).get(kernel.name, 0), kernel
         assert kernel.structure.blocks >= blocks, kernel
         if kernel.structure.warpgroups == 3:
             # With fewer at launch, the workers would wait for ever for their extra registers.

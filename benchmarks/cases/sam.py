@@ -71,7 +71,7 @@ CASES = [
         [Contender("brojax", our_encoder), Contender("transformers", their_encoder, peer=True)],
         size={"layers": 12},
         toy={"layers": 1},
-        rounds=1,
+        rounds=3,
         flops=encoder_flops,
     ),
     Case(

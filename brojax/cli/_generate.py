@@ -8,6 +8,8 @@ from typer import Argument, Option
 import brojax
 from brojax.cli._runtime import Model, runtime
 
+_SHORT_PROMPT = 256  # Tokens: as many as the reply has by default.
+
 
 def generate(
     model: Model,
@@ -36,8 +38,9 @@ def generate(
     processor = brojax.load_processor(model, min_pixels=min_pixels, max_pixels=max_pixels)
     arrays = _encode(processor, prompt, image or [], system, chat)
     with runtime() as dtype:
-        # A CPU computes in float32 anyway, and reads 16-bit weights the faster for leaving them so.
-        loaded = brojax.load(model, dtype=None if dtype == "float32" else dtype)
+        # A CPU decodes faster from 16-bit weights, but widens them for each piece of a prompt.
+        as_stored = dtype == "float32" and arrays["input_ids"].shape[1] <= _SHORT_PROMPT
+        loaded = brojax.load(model, dtype=None if as_stored else dtype)
         if int8:
             brojax.quantize(loaded)
         room = loaded.config.rotary.context_length - arrays["input_ids"].shape[1]

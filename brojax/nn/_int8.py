@@ -21,15 +21,15 @@ class Int8Linear(nnx.Module):
     def __init__(self, base: Any) -> None:
         self.in_features, self.out_features = base.in_features, base.out_features
         self.dtype, self.bias = base.dtype, nnx.data(base.bias)
-        self.steps, self.scale = map(Quantized, _quantize(base.kernel[...]))
+        self.int8_kernel, self.scale = map(Quantized, _quantize(base.kernel[...]))
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
         x = jnp.asarray(x, self.dtype)
-        return ops.int8_linear(x, self.steps[...], self.scale[...], value_of(self.bias))
+        return ops.int8_linear(x, self.int8_kernel[...], self.scale[...], value_of(self.bias))
 
     @property
     def kernel(self) -> Float[Array, "in out"]:
-        return self.steps[...] * self.scale[...]
+        return self.int8_kernel[...] * self.scale[...]
 
     @property
     def _on_disk(self) -> NoReturn:

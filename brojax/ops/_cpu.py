@@ -43,7 +43,7 @@ def row_blocks(x: Array, w: Array) -> int:
     # Rows that are split between devices would have to move to make the blocks.
     if not (in_use() and jax.device_count() == 1 and w.ndim == 2 and w.size >= 2**19):
         return 1
-    return min(x.size // len(w) // 512, 16)
+    return min(x.size // len(w) // 512, 16) if isinstance(x.size, int) else 1  # Or symbolic.
 
 
 def is_decoding(x: Array, w: Array) -> bool:
@@ -52,6 +52,7 @@ def is_decoding(x: Array, w: Array) -> bool:
     return in_use() and one_token and w.size >= 2**16
 
 
+@jax.custom_batching.custom_vmap
 def project_token(x: Float[Array, "1 1 in"], w: Real[Array, "in out"]) -> Float[Array, "1 1 out"]:
     """`x @ w` as a loop that reads w on every core, as it is stored, several strips at a time.
 
@@ -60,3 +61,10 @@ def project_token(x: Float[Array, "1 1 in"], w: Real[Array, "in out"]) -> Float[
     strips = jnp.split(x.reshape(-1, 1) * widen(w), _STRIPS)
     rows = stored(functools.reduce(jnp.add, strips))
     return jnp.ones((1, 1, len(rows)), jnp.float32) @ rows
+
+
+@project_token.def_vmap
+def _project_tokens(size: int, batched: list[bool], x: Array, w: Array) -> tuple[Array, bool]:
+    """The loop would hold an eighth of w for each token."""
+    axes = [0 if is_batched else None for is_batched in batched]
+    return jax.vmap(jnp.matmul, axes)(x, widen(w)), True

@@ -13,6 +13,7 @@ from jax.interpreters import batching, mlir
 
 from brojax import _compat
 from brojax.ops._checks import Checks
+from brojax.ops._mesh import vary_like
 from brojax.pallas._interpreter import interpreting
 
 Implementation = Literal["pallas", "xla"]
@@ -64,6 +65,10 @@ class Choice:
         if not self.pallas:
             return xla(*operands)
 
+        def on_a_gpu(*operands: Any) -> Result:
+            # Inside `shard_map`, a kernel's results do not say which axes they vary over.
+            return vary_like(pallas(*operands), operands)
+
         def without_a_gpu(*operands: Any) -> Result:
             result = xla(*operands)
             if not self.required:
@@ -72,9 +77,9 @@ class Choice:
 
         with interpreting(self.interpreted):
             if self.interpreted:
-                return pallas(*operands)
+                return on_a_gpu(*operands)
             # The platform is known only when lowering, which may be for CUDA on any machine.
-            return lax.platform_dependent(*operands, cuda=pallas, default=without_a_gpu)
+            return lax.platform_dependent(*operands, cuda=on_a_gpu, default=without_a_gpu)
 
 
 def choose(op: str, requested: Implementation | None, obstacle: Callable[[], str | None]) -> Choice:

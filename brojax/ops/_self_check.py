@@ -109,7 +109,8 @@ def _causal(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
 # Long enough for every pipeline to wrap round, and no multiple of a tile.
 TRIALS = (
     *(Trial(f"causal attention, head size {d}", _causal, _heads(700, d)) for d in (64, 128, 256)),
-    Trial("causal attention on few heads", _causal, _heads(700, 256, heads=2)),
+    *(Trial(f"two heads of size {d}", _causal, _heads(700, d, heads=2)) for d in (128, 256)),
+    Trial("so many heads that a block sums a group", _causal, _heads(700, 128, heads=96)),
     Trial("packed, windowed and masked attention", _packed, _heads(300, 128)),
     Trial("attention with a bias and a softcap", _biased, (*_heads(200, 64), (1, 1, 200, 200))),
     Trial("varlen attention", _varlen, ((300, _HEADS, 80),) * 3),

@@ -1,11 +1,12 @@
-import gc
 import math
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import brojax
+from brojax.training._step import Learner
 from tests.distributed.processes import hosts, mesh_of
 from tests.models.qwen_vl.support import CONFIGS, prompts
 from tests.models.sam.tiny import pixels, tiny_sam
@@ -48,15 +49,19 @@ def trained(family, shape=None):
     """The losses, the first gradient's norm, and the values on a device for each weight."""
     build, batch = FAMILIES[family]
     model, mesh, held = build(), shape and mesh_of(*shape), []
+    step = Learner.step
 
-    def count(record):
-        gc.collect()
-        shapes = {x.shape for x in jax.tree.leaves(model)}
-        on_mesh = (x for x in jax.live_arrays() if len(x.devices()) == 8 and x.shape in shapes)
-        held.append(sum(math.prod(x.sharding.shard_shape(x.shape)) for x in on_mesh))
+    def step_and_count(learner, batches):
+        measured = step(learner, batches)
+        arrays = jax.tree.leaves((model, learner.optimizer_state))
+        held.append(sum(math.prod(x.sharding.shard_shape(x.shape)) for x in arrays))
+        return measured
 
-    options = {"optimizer": brojax.optim.adam(1e-3), "remat": bool(mesh), "callback": count}
-    records = brojax.train(model, [batch(model, 0), batch(model, 1)], steps=5, mesh=mesh, **options)
+    data, optimizer = [batch(model, 0), batch(model, 1)], brojax.optim.adam(1e-3)
+    with mock.patch.object(Learner, "step", step_and_count):
+        records = brojax.train(
+            model, data, optimizer=optimizer, steps=5, mesh=mesh, remat=bool(mesh)
+        )
     weights = sum(x.size for x in jax.tree.leaves(model))
     return [record["loss"] for record in records], records[0]["grad_norm"], max(held) / weights
 

@@ -61,3 +61,9 @@ def test_only_a_causal_layer_extends_a_cache():
     layer = nn.SelfAttention(16, num_heads=4, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="causal=True"):
         layer.extend(layer.init_cache(2, 8), X)
+
+
+def test_a_gpus_cache_has_whole_tiles(monkeypatch):
+    layer = nnx.eval_shape(lambda: nn.SelfAttention(16, num_heads=2, rngs=nnx.Rngs(0)))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert layer.init_cache(1, 13).k.shape[1] == 16

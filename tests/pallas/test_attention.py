@@ -90,11 +90,16 @@ def test_forward_and_backward(name, monkeypatch):
     assert "attention_dq" in gates.lower(forward_and_backward, *case)
 
 
-def test_one_block_sums_a_group_of_heads_when_the_card_is_full(monkeypatch):
-    shrink_the_card(monkeypatch)
-    case = operands(1, 72, 24, 4, 1, 128, dtype=jnp.float16)
+@pytest.mark.parametrize(
+    ("multiprocessors", "sizes"),
+    [(0, (72, 24, 4, 1, 128)), (2, (40, 136, 4, 1, 64)), (132, (140, 140, 1, 1, 256))],
+    ids=["a block sums a whole group", "a block sums half a group", "one worker, wrapping rings"],
+)
+def test_each_way_to_share_out_the_work(multiprocessors, sizes, monkeypatch):
+    shrink_the_card(monkeypatch, multiprocessors)
+    case = operands(1, *sizes, dtype=jnp.float16)
     assert_right(gates.interpret(forward_and_backward, *case), reference(*case))
-    assert "attention_dkv" in gates.lower(forward_and_backward, *case)
+    assert "attention_dq" in gates.lower(forward_and_backward, *case)
 
 
 def test_hidden_keys_reach_no_result():

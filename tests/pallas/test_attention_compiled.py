@@ -28,6 +28,7 @@ BIAS = jax.ShapeDtypeStruct((1, 1, 1024, 1024), jnp.bfloat16)
 # Sizes are batch, queries, keys, heads, key heads and head size. Short rows fill a card least.
 TRAINING = {
     "SmolLM2, 1k": shapes(1, 1024, 1024, 9, 3, 64, padded=True),
+    "SmolLM2, 512": shapes(1, 512, 512, 9, 3, 64, padded=True),
     "Qwen3-8B, 1k": shapes(1, 1024, 1024, 32, 8, 128, padded=True, packed=True),
     "Qwen3.5-0.8B, 1k": shapes(1, 1024, 1024, 8, 2, 256, packed=True),
     "Qwen3-Next, 16k": shapes(1, 16384, 16384, 16, 2, 256, packed=True),
@@ -42,11 +43,11 @@ DECODING = {
     "Qwen3-8B, 32k": shapes(1, 4, 32768, 32, 8, 128, padded=True),
     "Qwen3-Next, 32k": shapes(1, 1, 32768, 16, 2, 256),
 }
-# With one worker in a block there would be 144, which cannot all run at once.
-TOO_FEW_BLOCKS = {"SmolLM2, 1k": 72}
+# At 512 tokens there are no more tiles. At 1k there are 144, which cannot all run at once.
+TOO_FEW_BLOCKS = {"SmolLM2, 1k": 72, "SmolLM2, 512": 72}
 # Bytes that a thread may spill, by head size. At 64, `dkv` keeps 192 of its 240 registers in sums
 # and scores, and the rest fits in the others only as JAX 0.12 lowers it.
-SPILL_BUDGETS = {64: 96} if jax.__version_info__ < (0, 12) else {}
+SPILL_BUDGETS = {64: {"attention_dkv": 96}} if jax.__version_info__ < (0, 12) else {}
 # The corners of what `obstacle` admits, where two workers leave the least shared memory.
 CORNERS = {
     "widest grid, head size 64": shapes(1, 9216, 9216, 2, 2, 64, grid=(96, 96)),
@@ -74,7 +75,7 @@ def test_decoding_lowers(name):
 @pytest.mark.parametrize("name", TRAINING)
 def test_training_compiles(name):
     kernels = gates.compile_for_h100(forward_and_backward, *TRAINING[name]).kernels
-    budget = SPILL_BUDGETS.get(TRAINING[name][0].shape[-1], 0)
+    budget = SPILL_BUDGETS.get(TRAINING[name][0].shape[-1])
     gates.assert_sound(kernels, name, blocks=TOO_FEW_BLOCKS.get(name, 128), spilled_bytes=budget)
 
 
@@ -101,4 +102,4 @@ def test_two_cards_gather_no_operand(kind, size):
     )
     assert len(compiled.kernels) == 3
     assert not compiled.collectives
-    gates.assert_sound(compiled.kernels, spilled_bytes=SPILL_BUDGETS.get(size, 0))
+    gates.assert_sound(compiled.kernels, spilled_bytes=SPILL_BUDGETS.get(size))

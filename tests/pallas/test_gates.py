@@ -102,3 +102,15 @@ def test_compiling_reports_what_a_kernel_uses():
     assert kernel.registers > 32
     assert 0 < kernel.shared_bytes - 64 * 64 * (2 + 4) < 2048
     assert not kernel.serialised
+
+
+def test_a_spill_and_a_serialised_wgmma_are_read_from_the_report():
+    report = """.entry k(
+$L__func_end
+ptxas info : Potential Performance Loss: wgmma.mma_async instructions are serialized due to \
+insufficient register resources for the function 'k'
+ptxas info : Function properties for k
+  8 bytes stack frame, 12 bytes spill stores, 12 bytes spill loads
+ptxas info : Used 40 registers"""
+    kernel = gates._read_report(report, "name", "k", 0, None)
+    assert (len(kernel.serialised), kernel.spilled_bytes, kernel.registers) == (1, 12, 40)

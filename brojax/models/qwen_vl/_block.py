@@ -30,7 +30,7 @@ class QwenVLVisionBlock(nnx.Module):
         hidden_features: the width of the MLP.
         gated: multiply the MLP's activation by a second projection, as in SwiGLU.
         norm: `nn.RMSNorm`, or `nn.LayerNorm` as in the other generations.
-        theta: the base of the rotary frequencies.
+        rope_theta: the base of the rotary frequencies.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class QwenVLVisionBlock(nnx.Module):
         activation: Callable[[Array], Array] = ops.silu,
         gated: bool = True,
         norm: Callable[..., Any] = nn.RMSNorm,
-        theta: float = 10000.0,
+        rope_theta: float = 10000.0,
         kernel_init: Initializer = jax.nn.initializers.xavier_uniform(),
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -52,12 +52,12 @@ class QwenVLVisionBlock(nnx.Module):
         check.divides("num_heads", num_heads, features, "features")
         got = f"gives heads of {features // num_heads} channels"
         check.require(features // num_heads % 4 == 0, "num_heads", got, "a multiple of 4 in each")
-        check.positive("theta", theta)
+        check.positive("rope_theta", rope_theta)
         options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         self.features = features
         self.norm1, self.norm2 = norm(features, **options), norm(features, **options)
         options |= {"kernel_init": kernel_init, "use_bias": True}
-        self.attn = _Attention(features, num_heads, theta, **options)
+        self.attn = _Attention(features, num_heads, rope_theta, **options)
         mlp = nn.GatedMLP if gated else _MLP
         self.mlp = mlp(features, hidden_features, activation=activation, **options)
 

@@ -39,7 +39,7 @@ class VisionTower(nnx.Module):
                 activation=config.activation,
                 gated=config.gated,
                 norm=config.norm,
-                theta=config.theta,
+                rope_theta=config.theta,
                 kernel_init=init,
                 **options,
             )

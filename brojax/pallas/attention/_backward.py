@@ -27,14 +27,16 @@ def backward(
     """The gradients of q, k, v and `scoring`. jit drops a kernel whose results go unused."""
     problem = with_cotangent(prepare(q, k, v, visibility, scoring), out, lse, g)
     of_queries, of_keys = query_gradients(problem), key_gradients(problem)
+    dscoring = scoring
     if scoring.bias is not None:
         dbias = bias_gradient(problem)[..., : scoring.bias.shape[2], : scoring.bias.shape[3]]
-        scoring = dataclasses.replace(scoring, bias=dbias)
+        dscoring = dataclasses.replace(dscoring, bias=dbias)
     if scoring.row_bias is not None and scoring.column_bias is not None:
         both, rows = of_queries["grid_bias"], scoring.row_bias.shape[-1]
-        scoring = dataclasses.replace(
-            scoring,
+        dscoring = dataclasses.replace(
+            dscoring,
             row_bias=crop(both, scoring.row_bias),
             column_bias=crop(both[..., rows:], scoring.column_bias),
         )
-    return crop(of_queries["q"], q), crop(of_keys["k"], k), crop(of_keys["v"], v), scoring
+    dscoring = jax.tree.map(lambda grad, x: grad.astype(x.dtype), dscoring, scoring)
+    return crop(of_queries["q"], q), crop(of_keys["k"], k), crop(of_keys["v"], v), dscoring

@@ -27,3 +27,16 @@ def test_many_rows_in_unequal_blocks(monkeypatch):
     x, w = normal(0, 5, 205, 512), normal(1, 512, 1024)
     assert str(jax.make_jaxpr(ops.linear)(x, w)).count("dot_general") == 2
     assert_close(jax.jit(ops.linear)(x, w), np.matmul(*exact(x, w)))
+
+
+def test_many_single_tokens_under_vmap_are_one_product():
+    x, w = normal(0, 64, 1, 1, 264), normal(1, 264, 250)
+    program = jax.jit(jax.vmap(ops.linear, (0, None))).lower(x, w).compile()
+    assert program.memory_analysis().temp_size_in_bytes < w.nbytes
+    assert_close(program(x, w), np.matmul(*exact(x, w)))
+
+
+def test_a_symbolic_batch(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 512"), jnp.float32)
+    assert jax.eval_shape(ops.linear, x, normal(1, 512, 1024)).shape == (x.shape[0], 1024)
