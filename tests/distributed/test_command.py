@@ -78,8 +78,9 @@ def test_two_hosts_train_as_one_outlive_a_kill_and_resume(tmp_path):
     with on_two_hosts(tmp_path, "two", "--resume --mesh data=2,fsdp=2") as processes:
         said = [process.communicate(timeout=300)[0] for process in processes]
         assert [process.returncode for process in processes] == [0, 0], said
-    assert "resumed after step" in said[0]
-    assert [line for line in said[1].splitlines() if not line.startswith("[Gloo]")] == []
+    # XLA's transport prints on every host.
+    for words in ("rows", "implementation", "resumed after", "held-out loss", "The model is in"):
+        assert [words in output for output in said] == [True, False]
     assert not on_one_host(tmp_path, "then one", "--resume")
 
     expected = arrays(brojax.load(tmp_path / "alone"))
