@@ -1,16 +1,32 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import brojax
+from brojax.checkpoint._folder import fetch_weights, locate
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "finetune_sam.py"
 
 
+def downloaded(name="facebook/sam-vit-base", retries=4):
+    """The hub sometimes names a commit whose files it then cannot list."""
+    try:
+        fetch_weights(name, folder := locate(name))
+    except FileNotFoundError as error:
+        if not retries:
+            raise
+        print(f"Trying again: {error}")
+        time.sleep(10)
+        return downloaded(name, retries - 1)
+    return folder
+
+
 @pytest.mark.slow
 def test_it_runs_at_toy_size(tmp_path):
-    subprocess.run([sys.executable, SCRIPT, "--toy", "--out", tmp_path], check=True)
+    command = [sys.executable, SCRIPT, "--toy", "--model", downloaded(), "--out", tmp_path]
+    subprocess.run(command, check=True)
     assert {file.name for file in tmp_path.iterdir()} == {"data", "model", "before_after.png"}
     assert brojax.load(tmp_path / "model").config.vision_config.image_size == 1024
