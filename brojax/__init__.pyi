@@ -2,6 +2,12 @@ from . import models as models
 from . import nn as nn
 from . import ops as ops
 from . import optim as optim
+from .adapters import add_lora as add_lora
+from .adapters import grow_vocabulary as grow_vocabulary
+from .adapters import load_lora as load_lora
+from .adapters import merge_lora as merge_lora
+from .adapters import quantize as quantize
+from .adapters import save_lora as save_lora
 from .checkpoint import from_config as from_config
 from .checkpoint import load as load
 from .checkpoint import load_weights as load_weights
@@ -11,11 +17,5 @@ from .data import load_dataset as load_dataset
 from .data import load_processor as load_processor
 from .generation import generate as generate
 from .segmentation import SamPredictor as SamPredictor
-from .training import add_lora as add_lora
-from .training import grow_vocabulary as grow_vocabulary
-from .training import load_lora as load_lora
-from .training import merge_lora as merge_lora
-from .training import quantize as quantize
 from .training import sam_job as sam_job
-from .training import save_lora as save_lora
 from .training import train as train

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from brojax._target import target
 from brojax.data._images import ImageSource, read_image
 from brojax.data._sam_processor import SamProcessor
 from brojax.models.sam import Sam
@@ -104,7 +105,7 @@ class SamPredictor:
     def _answer(self, batch: dict[str, np.ndarray], multimask_output: bool) -> list[np.ndarray]:
         """Decode the objects a few at a time, which bounds both memory and compilation."""
         count = batch["object_mask"].shape[1]
-        step = 1 if count == 1 or jax.default_backend() == "cpu" else 16
+        step = 1 if count == 1 or target().is_cpu else 16
         outputs = []
         for start in range(0, count, step):
             taken = range(start, start + step)

@@ -93,7 +93,7 @@ def brojax_step(build, dtype, **size):
     from flax import nnx
 
     import brojax
-    from brojax.training._lora import adapters_of
+    from brojax.adapters._lora import adapters_of
     from brojax.training._step import Learner
 
     job = build(**size)

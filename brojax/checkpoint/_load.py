@@ -15,6 +15,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from brojax._disk import local_path
+from brojax._target import target
 from brojax.checkpoint._folder import (
     CONFIG,
     Source,
@@ -30,7 +31,7 @@ from brojax.checkpoint._tensors import Stored, main_dtype, read_headers, require
 from brojax.models._pretrained import Carried, Origin, Pretrained
 from brojax.models._registry import model_class
 from brojax.models._settings import Settings
-from brojax.nn._sharding import weight_sharding
+from brojax.sharding import weight_sharding
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
@@ -122,7 +123,7 @@ def float_type(name: str, dtype: DTypeLike | None) -> Any:
 
 def _computing_type(weight_type: Any) -> Any:
     # A CPU multiplies 16-bit floats many times more slowly than 32-bit ones.
-    fast = jax.default_backend() != "cpu" and jnp.dtype(weight_type).name in FLOAT_TYPES
+    fast = not target().is_cpu and jnp.dtype(weight_type).name in FLOAT_TYPES
     return jnp.dtype(weight_type if fast else jnp.float32).type
 
 

@@ -13,7 +13,6 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from brojax._disk import local_path
-from brojax._hosts import write_once
 from brojax.checkpoint._atomic import complete_replacement, replacing_files
 from brojax.checkpoint._companions import (
     Files,
@@ -48,6 +47,7 @@ from brojax.checkpoint._tensors import (
 )
 from brojax.models._pretrained import Origin, Pretrained
 from brojax.models._settings import Settings
+from brojax.sharding._hosts import write_once
 
 SHARD_BYTES = 4_000_000_000  # One shard at a time is held on the host.
 

@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from brojax._disk import local_path
-from brojax._hosts import write_once
 from brojax.checkpoint._atomic import replacing_file
 from brojax.checkpoint._folder import Source
 from brojax.checkpoint._tensors import converted, read_headers, require_same_tensors, write_tensors
+from brojax.sharding._hosts import write_once
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 

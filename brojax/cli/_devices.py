@@ -27,7 +27,7 @@ def joined_hosts(
     _join(detect, coordinator, count, index)
     from jax.errors import JaxRuntimeError
 
-    from brojax._hosts import OtherHostError, is_first
+    from brojax.sharding._hosts import OtherHostError, is_first
 
     try:
         with contextlib.ExitStack() as silence:

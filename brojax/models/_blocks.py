@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from brojax.nn._sharding import gathered, split, split_by_rows, weights_are_split
+from brojax.sharding import gathered, split, split_by_rows, weights_are_split
 
 Result = TypeVar("Result")
 

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from brojax import ops
+from brojax._target import target
 from brojax.nn._cache import KVCache
 from brojax.nn._linear import Linear
 from brojax.ops._checks import Checks
@@ -90,7 +91,7 @@ class SelfAttention(nnx.Module):
 
     def init_cache(self, batch_size: int, max_length: int) -> KVCache:
         """An empty cache of at least `max_length` slots, in `dtype` or else in float32."""
-        if jax.default_backend() == "gpu":  # The kernel would pad it, by a copy, on every step.
+        if target().platform == "gpu":  # The kernel would pad it, by a copy, on every step.
             max_length += -max_length % 8
         shape = (batch_size, max_length, self.num_kv_heads, self.head_dim)
         k, v = (jnp.zeros(shape, self.dtype or jnp.float32) for _ in "kv")

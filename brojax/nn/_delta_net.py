@@ -18,7 +18,7 @@ from brojax.nn._convolution import CausalConv
 from brojax.nn._linear import Linear
 from brojax.nn._norms import RMSNorm
 from brojax.ops._checks import Checks, as_mask
-from brojax.ops._mesh import on_auto_axes
+from brojax.sharding import on_auto_axes
 
 _MOST_STEPS = 4  # More tokens than this are taken as a chunk.
 

@@ -17,7 +17,7 @@ from brojax.nn._linear import Linear
 from brojax.nn._mlp import GatedMLP
 from brojax.ops._checks import Checks, as_mask
 from brojax.ops._experts import routed_experts
-from brojax.pallas._sharding import per_shard
+from brojax.sharding import per_shard
 
 
 class ExpertLoad(NamedTuple):

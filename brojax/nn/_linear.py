@@ -13,7 +13,7 @@ from brojax import ops
 from brojax.nn._layout import OnDisk, stored_as
 from brojax.nn._parameters import filled, value_of
 from brojax.ops._dense import project_transposed
-from brojax.ops._mesh import on_auto_axes
+from brojax.sharding import on_auto_axes
 
 
 class Linear(nnx.Module):

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 from brojax.ops._checks import Checks, PerAxis
 from brojax.ops._convolution import Bias, check_convolution, convolve, merge_batch
 from brojax.ops._correlation import Geometry, correlate, input_gradient, kernel_gradient, tap_views
-from brojax.ops._mesh import on_auto_axes
 from brojax.ops._vjp import define_op, sum_to_shape
+from brojax.sharding import on_auto_axes
 
 
 def causal_conv1d(

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int, Real
 
 from brojax.ops import _cpu
 from brojax.ops._checks import Checks, as_mask
-from brojax.ops._mesh import on_auto_axes
 from brojax.ops._vjp import define_op, sum_to_shape, widen
+from brojax.sharding import on_auto_axes
 
 
 def linear(

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from brojax.ops._mesh import vary_like
 from brojax.ops._vjp import define_op
-from brojax.pallas._sharding import per_shard
+from brojax.sharding import per_shard, vary_like
 
 
 def routed_experts(

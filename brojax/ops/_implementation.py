@@ -12,8 +12,8 @@ from jax.interpreters import batching, mlir
 
 from brojax import _compat
 from brojax.ops._checks import Checks
-from brojax.ops._mesh import vary_like
 from brojax.pallas._stand_in import stand_in
+from brojax.sharding import vary_like
 
 Implementation = Literal["pallas", "xla"]
 Result = TypeVar("Result")

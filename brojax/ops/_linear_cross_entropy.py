@@ -9,9 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from brojax.ops._checks import Checks
-from brojax.ops._mesh import vary_like
 from brojax.ops._vjp import define_op
-from brojax.pallas._sharding import per_shard
+from brojax.sharding import per_shard, vary_like
 
 IGNORED = -100
 

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from brojax.ops._checks import Checks
 from brojax.ops._dense import linear_backward, project
-from brojax.ops._mesh import vary_like
 from brojax.ops._vjp import define_op, widen
+from brojax.sharding import vary_like
 
 State = tuple[Float[Array, "*batch H"], Float[Array, "*batch H"]]
 

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from brojax.ops import _cpu
 from brojax.ops._checks import Checks
-from brojax.ops._mesh import on_auto_axes
 from brojax.ops._vjp import define_op, sum_to_shape, widen
+from brojax.sharding import on_auto_axes
 
 Channels = Float[Array, " C"]
 # The norms differ only in which entries share their statistics.

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 from brojax.ops._activations import softmax
 from brojax.ops._axis_map import AxisMap, map_axes
 from brojax.ops._checks import Checks, PerAxis
-from brojax.ops._mesh import on_auto_axes
 from brojax.ops._vjp import widen
 from brojax.ops._windows import unfold2d
+from brojax.sharding import on_auto_axes
 
 
 def resize2d(

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 from brojax.ops._activations import silu
 from brojax.ops._checks import Checks
 from brojax.ops._convolution import conv2d
-from brojax.ops._mesh import on_auto_axes
 from brojax.ops._norms import group_norm
 from brojax.ops._vjp import widen
+from brojax.sharding import on_auto_axes
 
 Pair = tuple[Array, Array | None]
 

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from brojax.ops._checks import Checks
-from brojax.ops._mesh import on_auto_axes
+from brojax.sharding import on_auto_axes
 
 
 def sample_logits(

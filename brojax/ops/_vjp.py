@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from brojax.ops._mesh import on_auto_axes, vary_like
+from brojax.sharding import on_auto_axes, vary_like
 
 
 def define_op(

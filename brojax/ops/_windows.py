@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Shaped
 from brojax.ops._checks import Checks, PerAxis
 from brojax.ops._convolution import merge_batch
 from brojax.ops._correlation import Geometry, Padding, Sizes, tap_views
-from brojax.ops._mesh import on_auto_axes
 from brojax.ops._vjp import define_op, widen
+from brojax.sharding import on_auto_axes
 
 PadMode = Literal["zeros", "reflect", "edge"]
 PadSizes = int | Sequence[PerAxis]

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from brojax._hosts import from_first, to_host, together
 from brojax.data._dataset import Dataset
+from brojax.sharding._hosts import from_first, to_host, together
 
 
 class Batches:

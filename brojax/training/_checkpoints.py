@@ -14,8 +14,8 @@ from typing import Any
 
 import jax
 
-from brojax._hosts import is_first, together
 from brojax.checkpoint._atomic import flush
+from brojax.sharding._hosts import is_first, together
 from brojax.training._checksums import CHECKSUMS, verify_checksums, write_checksums
 
 # Orbax takes a path for a pattern, and gives some words in it a meaning of their own.

@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from brojax._hosts import all_same, is_first, stacked, together
 from brojax.checkpoint._atomic import flush
 from brojax.checkpoint._folder import read_json
+from brojax.sharding._hosts import all_same, is_first, stacked, together
 
 CHECKSUMS = "checksums.json"
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from brojax._hosts import to_host
+from brojax.adapters._layers import adaptable_layers
 from brojax.checkpoint._folder import CONFIG
 from brojax.models._pretrained import origin_of
 from brojax.nn._lora import LoRA
-from brojax.training._layers import adaptable_layers
+from brojax.sharding._hosts import to_host
 from brojax.training._step import Learner, Named, values
 
 Identity = dict[str, Any]

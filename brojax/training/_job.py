@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import optax
 from flax import nnx
 
 import brojax
-from brojax._hosts import together
+from brojax._target import target
+from brojax.adapters._layers import adaptable_layers, chosen_layers
+from brojax.adapters._peft_format import read_config
 from brojax.checkpoint._companions import standard_files
 from brojax.checkpoint._folder import (
     ADAPTER_CONFIG,
@@ -21,10 +22,9 @@ from brojax.checkpoint._folder import (
     companion_files,
 )
 from brojax.data._mask_files import match_files
+from brojax.sharding._hosts import together
 from brojax.training._batches import on_one_date
 from brojax.training._divergence import require_learning
-from brojax.training._layers import adaptable_layers, chosen_layers
-from brojax.training._peft_format import read_config
 from brojax.training._progress import Record
 from brojax.training._recipe import Recipe
 from brojax.training._run_files import NO_RUN, Found, find_run, require_absent
@@ -44,7 +44,7 @@ class Job:
             raise FileNotFoundError(f"there is no file or folder {recipe.data}")
         with together():
             run = _claim(recipe.out, recipe) if recipe.out else NO_RUN
-        self.recipe, self.on_cpu = recipe, jax.default_backend() == "cpu"
+        self.recipe, self.on_cpu = recipe, target().is_cpu
         self.base, self.adapter = pin(recipe.model, recipe.revision, run), None
         if recipe.adapter is not None:
             self.adapter = pin(recipe.adapter, None, run, [ADAPTER_CONFIG, *COMPANIONS])

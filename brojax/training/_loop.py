@@ -14,10 +14,10 @@ import optax
 from flax import nnx
 
 from brojax._disk import local_path
-from brojax._hosts import all_same, together
 from brojax.checkpoint._folder import Source
 from brojax.data._dataset import Dataset
 from brojax.ops._checks import Checks
+from brojax.sharding._hosts import all_same, together
 from brojax.training._batches import Batches, date_of, finite, on_one_date, unit_of
 from brojax.training._divergence import NOT_FINITE, Watch, diverged
 from brojax.training._identity import identify

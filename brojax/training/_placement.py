@@ -9,11 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, Sharding, make_single_device_sharding
 
-from brojax._hosts import all_same, to_host
 from brojax.data._share import OwnRows, Share, Shareable
 from brojax.models.qwen_vl._inputs import split_media
-from brojax.nn._sharding import row_spec, weight_sharding
-from brojax.pallas._sharding import BATCH_AXES
+from brojax.sharding import BATCH_AXES, row_spec, weight_sharding
+from brojax.sharding._hosts import all_same, to_host
 from brojax.training._batches import as_numbers, from_numbers
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from brojax._hosts import is_first
 from brojax._terminal import printable
+from brojax.sharding._hosts import is_first
 
 Record = dict[str, Any]
 

@@ -17,8 +17,8 @@ import filelock
 import jax
 
 from brojax._disk import lack_of_room
-from brojax._hosts import OtherHostError, from_each, is_first, together
 from brojax.checkpoint._atomic import flush, replacing_file
+from brojax.sharding._hosts import OtherHostError, from_each, is_first, together
 from brojax.training._batches import as_numbers, from_numbers, is_key
 from brojax.training._checkpoints import read_checkpoint, write_checkpoint
 from brojax.training._identity import Identity, difference, named_leaves, remember

@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.progress import track
 
 from brojax._disk import local_path
-from brojax._hosts import is_first, to_host
 from brojax.checkpoint._folder import Source
 from brojax.data._images import read_image
 from brojax.data._mask_batches import HeldOutBatches, TrainingBatches
@@ -21,6 +20,7 @@ from brojax.data._sam_processor import SamProcessor
 from brojax.data._summary import counted
 from brojax.models.sam import Sam
 from brojax.ops._checks import Checks
+from brojax.sharding._hosts import is_first, to_host
 
 _EXAMPLES = 5
 _encode = jax.jit(Sam.get_image_embeddings)

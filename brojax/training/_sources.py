@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from brojax._disk import local_path
-from brojax._hosts import from_first
 from brojax.checkpoint._folder import CONFIG, commits_of, locate, weight_files
+from brojax.sharding._hosts import from_first
 from brojax.training._run_files import Found
 
 

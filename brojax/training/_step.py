@@ -15,12 +15,12 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from brojax.adapters._frozen import chosen_to_train
 from brojax.models._blocks import rematerializing
 from brojax.models._pretrained import Carried, Pretrained
 from brojax.nn._int8 import Quantized
-from brojax.nn._sharding import gathered
+from brojax.sharding import gathered
 from brojax.training._batches import read_together, size_of
-from brojax.training._frozen import chosen_to_train
 from brojax.training._placement import Placement
 
 LossFn = Callable[[Any, Any], Any]

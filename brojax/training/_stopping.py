@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from brojax._hosts import OtherHostError, from_each
+from brojax.sharding._hosts import OtherHostError, from_each
 
 _GO_ON, _FAILED = 0, -1  # Any other code is a signal's number.
 

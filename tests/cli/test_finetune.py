@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import brojax
+from brojax.adapters import load_lora, merge_lora
 from brojax.data import _template
-from brojax.training import load_lora, merge_lora
 from tests.cli.finetuning import changed, command, finetune, records
 from tests.models.qwen_vl.support import picture, write_vision_checkpoint
 from tests.models.sam.tiny import tiny_sam, write_masks

@@ -4,7 +4,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from brojax.nn._sharding import weight_sharding
+from brojax.sharding import weight_sharding
 from tests.distributed.abstract import abstract_model
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from brojax.ops._delta_rule import stages, xla
+from brojax.ops._delta_rule import _stages as stages
+from brojax.ops._delta_rule import _xla as xla
 from tests import gates
 from tests.ops.delta_rule.reference import inputs
 from tests.support import assert_close
@@ -70,7 +71,7 @@ def kernels():
 
 @pytest.fixture(scope="module")
 def twin(kernels):
-    from brojax.ops._delta_rule.pallas import gate_table
+    from brojax.ops._delta_rule._pallas import gate_table
 
     case = inputs(COUNT * stages.CHUNK, dk=128, dv=64, dtype=jnp.float16, decay=0.03)
     case["log_decay"][0, 200, 1] = -np.inf

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
-from brojax.pallas._sharding import per_shard
+from brojax.sharding import per_shard
 from tests import gates, h100
 from tests.pallas.structure import structures
 from tests.support import assert_close, normal

@@ -10,8 +10,8 @@ import transformers
 from flax import nnx
 
 import brojax
+from brojax.adapters import load_lora, merge_lora, save_lora
 from brojax.data import load_dataset
-from brojax.training import load_lora, merge_lora, save_lora
 from tests.models.qwen_vl.support import CONFIGS, prompts
 from tests.models.sam.tiny import pixels, tiny_sam
 from tests.parity.support import as_torch, randomised

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from brojax import nn
+from brojax._target import target
 from brojax.models._blocks import run_block
 from brojax.models._pretrained import Pretrained
 from brojax.models._settings import Settings
@@ -204,7 +205,7 @@ class LanguageModel(Pretrained):
 
     def _prompt_pieces(self, batch: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
         """Cut a prompt into `extend` calls whose shapes do not depend on its length."""
-        width = 32 if jax.default_backend() == "cpu" else 512
+        width = 32 if target().is_cpu else 512
         length = batch["input_ids"].shape[1]
         for start in range(0, length, width):
             piece = {name: array[:, start : start + width] for name, array in batch.items()}

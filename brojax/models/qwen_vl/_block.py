@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from brojax import nn, ops
 from brojax.ops._checks import Checks
-from brojax.pallas._sharding import per_shard
+from brojax.sharding import per_shard
 
 
 class QwenVLVisionBlock(nnx.Module):

@@ -16,7 +16,7 @@ from brojax.models.decoder import Embedded, LanguageModel
 from brojax.models.qwen_vl._config import QwenVLConfig, read_config
 from brojax.models.qwen_vl._patches import Patches, bucket
 from brojax.models.qwen_vl._tower import VisionTower
-from brojax.ops._mesh import on_auto_axes
+from brojax.sharding import on_auto_axes
 
 
 class QwenVL(LanguageModel):

@@ -17,7 +17,7 @@ from brojax.models.sam._inputs import check_shapes, prepare_batch
 from brojax.models.sam._loss import object_losses
 from brojax.models.sam._prompts import ABSENT, FourierFeatures, PromptEncoder, as_labelled_points
 from brojax.ops._checks import Checks
-from brojax.ops._mesh import on_auto_axes
+from brojax.sharding import on_auto_axes
 
 
 class SamOutput(NamedTuple):

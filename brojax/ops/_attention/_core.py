@@ -16,7 +16,7 @@ from brojax.ops._attention import _xla
 from brojax.ops._implementation import Choice, Implementation, choose
 from brojax.ops._vjp import define_op, sum_to_shape
 from brojax.pallas import attention as kernels
-from brojax.pallas._sharding import per_shard
+from brojax.sharding import per_shard
 
 # Where the batch and the heads are, for `per_shard`.
 _TOKENS, _LSE = "b.h", "bh"

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from brojax.ops._checks import Checks
 from brojax.ops._implementation import Implementation
-from brojax.ops._mesh import on_auto_axes
+from brojax.sharding import on_auto_axes
 
 Scale = float | Float[Array, ""] | None
 

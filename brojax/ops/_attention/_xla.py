@@ -17,8 +17,8 @@ from brojax._attention_spec import Scoring, Visibility
 from brojax.ops import _cpu
 from brojax.ops._attention import _tiles
 from brojax.ops._attention._tiles import Tile
-from brojax.ops._mesh import vary_like
 from brojax.ops._vjp import sum_to_shape
+from brojax.sharding import vary_like
 
 Carry = TypeVar("Carry")
 

@@ -1,6 +1,6 @@
 """The gated delta rule: a linear-attention recurrence, its gates, and its decoding step."""
 
-from brojax.ops._delta_rule.gates import delta_gates
-from brojax.ops._delta_rule.rule import gated_delta_rule, gated_delta_rule_step
+from brojax.ops._delta_rule._gates import delta_gates
+from brojax.ops._delta_rule._rule import gated_delta_rule, gated_delta_rule_step
 
 __all__ = ["delta_gates", "gated_delta_rule", "gated_delta_rule_step"]

@@ -20,9 +20,9 @@ import jaxlib
 
 from brojax import _compat
 from brojax._cache import cache_folder
-from brojax._hosts import from_each
 from brojax.ops._self_check._process import TRUST, Outcome, run_trials
 from brojax.ops._self_check._trials import TRIALS
+from brojax.sharding._hosts import from_each
 
 _PACKAGE = Path(__file__).parents[2]
 # ptxas miscompiles causal attention from CUDA 12.8 until 12.9.1, whose own version this is.

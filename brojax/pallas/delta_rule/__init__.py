@@ -1,14 +1,14 @@
 """The gated delta rule's kernels, one for each stage.
 
 The chunked kernels take a whole number of chunks, and head sizes of 64 or 128. Their states are
-transposed, [dv, dk], for the reason that `serial` gives.
+transposed, [dv, dk], for the reason that `_serial` gives.
 """
 
-from brojax.pallas.delta_rule.chunks import CHUNK, Gates
-from brojax.pallas.delta_rule.gradients import Head, chunk_gradients
-from brojax.pallas.delta_rule.pairs import prepare_pairs
-from brojax.pallas.delta_rule.serial import Operands, backward_passes, forward_pass
-from brojax.pallas.delta_rule.step import recur
+from brojax.pallas.delta_rule._chunks import CHUNK, Gates
+from brojax.pallas.delta_rule._gradients import Head, chunk_gradients
+from brojax.pallas.delta_rule._pairs import prepare_pairs
+from brojax.pallas.delta_rule._serial import Operands, backward_passes, forward_pass
+from brojax.pallas.delta_rule._step import recur
 
 __all__ = [
     "CHUNK",

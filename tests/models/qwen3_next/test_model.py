@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from brojax.nn._sharding import weight_sharding
+from brojax.sharding import weight_sharding
 from tests.models.qwen3_next import properties
 from tests.support import assert_close
 from tests.tiny import tiny_model, token_ids

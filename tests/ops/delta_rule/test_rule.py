@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from brojax import _compat, ops
-from brojax.ops._delta_rule import xla
+from brojax.ops._delta_rule import _xla as xla
 from tests.ops.delta_rule.reference import NAMES, differentiate, inputs, token_by_token
 from tests.support import (
     MESH_MODES,

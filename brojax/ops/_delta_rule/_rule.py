@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from brojax.ops._checks import Checks
-from brojax.ops._delta_rule import xla
-from brojax.ops._delta_rule.stages import CHUNK
+from brojax.ops._delta_rule import _xla as xla
+from brojax.ops._delta_rule._stages import CHUNK
 from brojax.ops._implementation import Choice, Implementation, choose
-from brojax.ops._mesh import vary_like
 from brojax.ops._vjp import define_op
-from brojax.pallas._sharding import per_shard
+from brojax.sharding import per_shard, vary_like
 
 _WIDEST_HEAD = 128  # A wider state fits neither the registers nor shared memory.
 _LONGEST_GRID_AXIS = 65535
@@ -150,7 +149,7 @@ def _run(operands: Any, *g: Array, stage: str, scale: float, choice: Choice) -> 
     """Call the function named `stage` of either path. Under jit, a model's layers share a trace."""
 
     def on_pallas(*arrays: Array) -> Any:
-        from brojax.ops._delta_rule import pallas
+        from brojax.ops._delta_rule import _pallas as pallas
 
         return getattr(pallas, stage)(*arrays, scale=scale)
 

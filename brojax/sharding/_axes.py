@@ -6,9 +6,9 @@ from typing import TypeVar
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from brojax.pallas._sharding import BATCH_AXES
-
 Tree = TypeVar("Tree")
+
+BATCH_AXES = ("data", "fsdp")
 
 
 def weight_sharding(shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> jax.NamedSharding:

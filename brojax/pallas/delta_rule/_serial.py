@@ -19,8 +19,8 @@ from jaxtyping import Array, Float
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._tiles import Ref, tiled
-from brojax.pallas.delta_rule import chunks
-from brojax.pallas.delta_rule.chunks import CHUNK, along_columns
+from brojax.pallas.delta_rule import _chunks as chunks
+from brojax.pallas.delta_rule._chunks import CHUNK, along_columns
 
 COLUMNS = 64
 SLOTS = 3  # The chunk in use, and two in flight.

@@ -6,7 +6,7 @@ Import this only where a kernel will run: older versions of JAX cannot.
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from brojax.ops._delta_rule import stages
+from brojax.ops._delta_rule import _stages as stages
 from brojax.pallas import delta_rule as kernels
 from brojax.pallas._padding import crop, pad
 from brojax.pallas.delta_rule import CHUNK

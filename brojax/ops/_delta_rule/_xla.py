@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from brojax.ops._delta_rule import stages
-from brojax.ops._delta_rule.stages import CHUNK, Chunk, State
+from brojax.ops._delta_rule import _stages as stages
+from brojax.ops._delta_rule._stages import CHUNK, Chunk, State
 
 
 def forward(

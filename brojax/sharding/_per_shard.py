@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
 from jax.sharding import AbstractMesh
 
-BATCH_AXES = ("data", "fsdp")
+from brojax.sharding._axes import BATCH_AXES
+from brojax.sharding._backward import vary_like
 
 
 def per_shard(function: Callable[..., Any], *operands: Any, axes: tuple, result_axes: Any) -> Any:
@@ -28,7 +28,7 @@ def per_shard(function: Callable[..., Any], *operands: Any, axes: tuple, result_
         return function(*operands)
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     if not free:
-        return _varying_like(function(*operands), arrays)
+        return vary_like(function(*operands), arrays)
 
     marks = jax.tree.map(_without_broadcasts, jax.tree.broadcast(axes, operands), operands)
     sizes = {"b": 0, "h": 0}
@@ -53,7 +53,7 @@ def per_shard(function: Callable[..., Any], *operands: Any, axes: tuple, result_
         )(*operands)
 
     with jax.sharding.use_abstract_mesh(mesh):
-        return _varying_like(jax.jit(sharded)(*operands), arrays)
+        return vary_like(jax.jit(sharded)(*operands), arrays)
 
 
 def _without_broadcasts(mark: str, x: jax.Array) -> str:
@@ -71,14 +71,3 @@ def _assign(mesh: AbstractMesh, names: list[str], sizes: dict[str, int]) -> dict
                 sizes[letter] //= mesh.shape[name]
                 break
     return split
-
-
-def _varying_like(results: Any, operands: list[jax.Array]) -> Any:
-    """Inside the caller's `shard_map`, a kernel's results do not say which axes they vary over."""
-    varying = {name for x in operands for name in jax.typeof(x).manual_axis_type.varying}
-
-    def vary(x: jax.Array) -> jax.Array:
-        missing = sorted(varying - jax.typeof(x).manual_axis_type.varying)
-        return lax.pcast(x, tuple(missing), to="varying") if missing else x
-
-    return jax.tree.map(vary, results)

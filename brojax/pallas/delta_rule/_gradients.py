@@ -26,8 +26,8 @@ from brojax.pallas._tiles import (
     tiled,
     unhoisted,
 )
-from brojax.pallas.delta_rule import chunks
-from brojax.pallas.delta_rule.chunks import CHUNK, PAIRS, Gates, down_rows
+from brojax.pallas.delta_rule import _chunks as chunks
+from brojax.pallas.delta_rule._chunks import CHUNK, PAIRS, Gates, down_rows
 
 Keys = Float[Array, "B T Hk dk"]
 Gate = Float[Array, "B T H"]

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from flax import nnx
 
+from brojax.adapters._tables import HEAD
 from brojax.models.decoder import LanguageModel
 from brojax.nn._experts import MixtureOfExperts
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._linear import Embed, Linear
 from brojax.nn._lora import LoRA, LoRAEmbed
-from brojax.training._tables import HEAD
 
 EMBEDDINGS = (Embed, nnx.Embed, LoRAEmbed)
 _LAYERS = (Linear, nnx.Linear, Int8Linear, LoRA, *EMBEDDINGS)

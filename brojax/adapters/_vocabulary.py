@@ -4,12 +4,12 @@ from typing import Any
 
 from flax import nnx
 
+from brojax.adapters._frozen import freeze_as_changed, keep_training, own_weights
+from brojax.adapters._tables import resize
 from brojax.checkpoint._companions import TOKENIZERS, adopt, files_to_save, origin_with
 from brojax.data._tokenizer_files import as_folder, read_tokenizer
 from brojax.models.decoder import LanguageModel
 from brojax.nn._lora import LoRA
-from brojax.training._frozen import freeze_as_changed, keep_training, own_weights
-from brojax.training._tables import resize
 
 
 def grow_vocabulary(model: nnx.Module, processor: Any) -> None:

@@ -8,7 +8,21 @@ import numpy as np
 from flax import nnx
 
 from brojax._disk import local_path
-from brojax._hosts import write_once
+from brojax.adapters._frozen import may_have_changed
+from brojax.adapters._layers import adaptable_layers
+from brojax.adapters._lora import adapters_of
+from brojax.adapters._peft_format import (
+    PREFIX,
+    WEIGHTS,
+    Prefixes,
+    covers,
+    factor_names,
+    layer_name,
+    layer_of,
+    named_weights,
+    namings,
+)
+from brojax.adapters._tables import HEAD, untie
 from brojax.checkpoint._atomic import complete_replacement, replacing_files
 from brojax.checkpoint._companions import (
     Files,
@@ -29,21 +43,7 @@ from brojax.models._registry import TRANSFORMERS_CLASSES
 from brojax.models.decoder import LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA
-from brojax.training._frozen import may_have_changed
-from brojax.training._layers import adaptable_layers
-from brojax.training._lora import adapters_of
-from brojax.training._peft_format import (
-    PREFIX,
-    WEIGHTS,
-    Prefixes,
-    covers,
-    factor_names,
-    layer_name,
-    layer_of,
-    named_weights,
-    namings,
-)
-from brojax.training._tables import HEAD, untie
+from brojax.sharding._hosts import write_once
 
 
 def save_lora(

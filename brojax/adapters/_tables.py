@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from brojax._hosts import to_host
 from brojax.models.decoder import LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA, LoRALinear
-from brojax.nn._sharding import weight_sharding
+from brojax.sharding import weight_sharding
+from brojax.sharding._hosts import to_host
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 

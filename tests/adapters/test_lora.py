@@ -6,7 +6,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import brojax
-from brojax.training import add_lora, load_lora, merge_lora, save_lora
+from brojax.adapters import add_lora, load_lora, merge_lora, save_lora
 from tests.support import assert_close
 from tests.tiny import tiny_model, token_ids
 from tests.training.toy import Net, arrays, assert_same_bits, batch, randomise_adapters

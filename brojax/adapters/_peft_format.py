@@ -7,6 +7,8 @@ from typing import Any
 
 from flax import nnx
 
+from brojax.adapters._frozen import own_weights
+from brojax.adapters._layers import EMBEDDINGS
 from brojax.checkpoint._folder import read_json
 from brojax.checkpoint._names import Weight, renamed
 from brojax.models._pretrained import Pretrained
@@ -14,8 +16,6 @@ from brojax.models._settings import Settings
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._layout import stored_as
 from brojax.nn._lora import LoRA
-from brojax.training._frozen import own_weights
-from brojax.training._layers import EMBEDDINGS
 
 WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
 Prefixes = dict[str, str]

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from flax import nnx
 
+from brojax.adapters._frozen import trains_in_full
+from brojax.adapters._layers import chosen_layers, linear_layers, replace_layers
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA
-from brojax.training._frozen import trains_in_full
-from brojax.training._layers import chosen_layers, linear_layers, replace_layers
 
 
 def quantize(model: nnx.Module, *, targets: str | Sequence[str] | None = None) -> None:

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._tiles import Ref, fetch, iota, matmul, per_row, send, store, tiled
-from brojax.pallas.delta_rule import chunks
-from brojax.pallas.delta_rule.chunks import CHUNK, PAIRS, GateTable
+from brojax.pallas.delta_rule import _chunks as chunks
+from brojax.pallas.delta_rule._chunks import CHUNK, PAIRS, GateTable
 
 PairTable = Float[Array, "B H N C C"]
 

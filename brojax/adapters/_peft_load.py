@@ -11,7 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from brojax._hosts import to_host
+from brojax.adapters._frozen import freeze, keep_training, may_have_changed
+from brojax.adapters._layers import adaptable_layers, replace_layers
+from brojax.adapters._lora import adapted_weight, with_adapter
+from brojax.adapters._peft_format import (
+    PREFIX,
+    WEIGHTS,
+    factor_names,
+    is_saved_module,
+    layer_name,
+    named_weights,
+    namings,
+    rank_and_alpha,
+    read_config,
+    trained_tokens,
+)
+from brojax.adapters._tables import EMBEDDING, HEAD, assign, resize, untie
 from brojax.checkpoint._companions import TOKENIZERS, adopt, laid_over
 from brojax.checkpoint._folder import (
     ADAPTER_CONFIG,
@@ -28,22 +43,7 @@ from brojax.models._pretrained import Pretrained
 from brojax.models.decoder import LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA
-from brojax.training._frozen import freeze, keep_training, may_have_changed
-from brojax.training._layers import adaptable_layers, replace_layers
-from brojax.training._lora import adapted_weight, with_adapter
-from brojax.training._peft_format import (
-    PREFIX,
-    WEIGHTS,
-    factor_names,
-    is_saved_module,
-    layer_name,
-    named_weights,
-    namings,
-    rank_and_alpha,
-    read_config,
-    trained_tokens,
-)
-from brojax.training._tables import EMBEDDING, HEAD, assign, resize, untie
+from brojax.sharding._hosts import to_host
 
 _TOKEN_ROWS = ".trainable_tokens_delta"  # Despite the name, these replace rows of a table.
 
