@@ -16,6 +16,7 @@ from .checkpoint import save_weights as save_weights
 from .data import load_dataset as load_dataset
 from .data import load_processor as load_processor
 from .generation import generate as generate
+from .models._registry import register as register
 from .segmentation import SamPredictor as SamPredictor
 from .training import sam_job as sam_job
 from .training import train as train

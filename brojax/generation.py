@@ -15,7 +15,7 @@ from brojax import ops
 from brojax.checkpoint._companions import TOKENIZERS
 from brojax.data import _stops, load_processor
 from brojax.data._tokenizer_files import as_folder
-from brojax.models.decoder import Cache, LanguageModel
+from brojax.models._language_model import Cache, LanguageModel
 from brojax.ops._checks import Checks
 
 __all__ = ["generate"]
@@ -182,7 +182,7 @@ def _check(
 
     lengths = batch.get("attention_mask", np.ones_like(batch["input_ids"])).sum(axis=1)
     check.require(lengths.min(), "batch", "has an empty prompt", "a token in every row")
-    longest, context = int(lengths.max()), model.config.rotary.context_length
+    longest, context = int(lengths.max()), model.config.context_length
     if longest + max_new_tokens > context:
         raise ValueError(
             f"generate: a prompt of {longest} tokens and {max_new_tokens} new ones exceed the "

@@ -16,7 +16,7 @@ from brojax.data._dataset import Dataset
 from brojax.data._processor import TextProcessor
 from brojax.data._sam_processor import SamProcessor
 from brojax.data._vision_processor import VisionProcessor
-from brojax.models.decoder import LanguageModel
+from brojax.models import LanguageModel
 from brojax.models.sam._model import Sam, SamOutput
 
 PINNED = Path(__file__).with_name("public_api.txt")

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from brojax.adapters._tables import HEAD
-from brojax.models.decoder import LanguageModel
+from brojax.models._language_model import LanguageModel
 from brojax.nn._experts import MixtureOfExperts
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._linear import Embed, Linear

@@ -13,7 +13,7 @@ from flax import nnx
 from brojax.adapters._frozen import freeze, freeze_as_changed, own_weights, release, trains_in_full
 from brojax.adapters._layers import EMBEDDINGS, adaptable_layers, chosen_layers, replace_layers
 from brojax.adapters._tables import EMBEDDING, HEAD, untie
-from brojax.models.decoder import LanguageModel
+from brojax.models._language_model import LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA, LoRAEmbed, LoRALinear
 from brojax.ops._checks import Checks

@@ -38,9 +38,9 @@ from brojax.checkpoint._companions import (
 from brojax.checkpoint._folder import ADAPTER_CONFIG, CONFIG, Source, companion_files
 from brojax.checkpoint._names import Weight
 from brojax.checkpoint._tensors import write_tensors
+from brojax.models._language_model import LanguageModel
 from brojax.models._pretrained import Origin
-from brojax.models._registry import TRANSFORMERS_CLASSES
-from brojax.models.decoder import LanguageModel
+from brojax.models._registry import entry_for
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA
 from brojax.sharding._hosts import write_once
@@ -122,7 +122,8 @@ def _changed_weights(model: nnx.Module, prefixes: Prefixes) -> tuple[list[Weight
 
 def _task(model: nnx.Module, origin: Origin) -> dict[str, Any]:
     """PEFT has no task type for a model that sees, and builds one from the name of its class."""
-    if name := TRANSFORMERS_CLASSES.get(config_in(dict(origin.files)).get("model_type", "")):
+    entry = entry_for(config_in(dict(origin.files)))
+    if name := entry and entry.transformers_class:
         mapping = {"base_model_class": name, "parent_library": "transformers"}
         return {"task_type": None, "auto_mapping": mapping}
     return {"task_type": "CAUSAL_LM" if isinstance(model, LanguageModel) else None}

@@ -39,8 +39,8 @@ from brojax.checkpoint._folder import (
 )
 from brojax.checkpoint._names import region
 from brojax.checkpoint._tensors import Stored, read_headers, require_same_tensors
+from brojax.models._language_model import LanguageModel
 from brojax.models._pretrained import Pretrained
-from brojax.models.decoder import LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA
 from brojax.sharding._hosts import to_host

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from brojax.models.decoder import LanguageModel
+from brojax.models._language_model import LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA, LoRALinear
 from brojax.sharding import weight_sharding

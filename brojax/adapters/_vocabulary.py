@@ -8,7 +8,7 @@ from brojax.adapters._frozen import freeze_as_changed, keep_training, own_weight
 from brojax.adapters._tables import resize
 from brojax.checkpoint._companions import TOKENIZERS, adopt, files_to_save, origin_with
 from brojax.data._tokenizer_files import as_folder, read_tokenizer
-from brojax.models.decoder import LanguageModel
+from brojax.models._language_model import LanguageModel
 from brojax.nn._lora import LoRA
 
 

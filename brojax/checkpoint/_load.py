@@ -60,17 +60,19 @@ def load(
     dtype, param_dtype = float_type("dtype", dtype), float_type("param_dtype", param_dtype or dtype)
     folder = locate(source, revision)
     settings = Settings(read_json(folder / CONFIG))
-    cls = model_class(settings)
-    config = cls._read_config(settings)  # Refuse a config before its weights are downloaded.
+    model_class(settings)._read_config(settings)  # Refuse it before its weights are downloaded.
     fetch_weights(source, folder)
     stored = read_headers(folder / name for name in weight_files(folder))
     stored_dtype = main_dtype(stored.values())
+    cls = model_class(settings, stored)
+    config = cls._read_config(settings)
 
     dtype = dtype or _computing_type(param_dtype or stored_dtype)
     options = {"dtype": dtype, "param_dtype": param_dtype or jnp.float32}
-    model = nnx.eval_shape(lambda: cls(config, **options, rngs=nnx.Rngs(0)))  # type: ignore[call-arg]
+    model = nnx.eval_shape(lambda: cls._build(config, **options, rngs=nnx.Rngs(0)))
     commits = commits_of(source, folder)
-    model._origin = Origin(read_companions(folder), frozenset(stored), stored_dtype, commits)
+    shapes = frozenset((name, tuple(tensor.shape)) for name, tensor in stored.items())
+    model._origin = Origin(read_companions(folder), shapes, stored_dtype, commits)
     weights = _match(model, stored, folder)
 
     # Largest first: the spare copies of a tensor then fit in the room of those yet to come.
@@ -104,7 +106,7 @@ def from_config(
     dtype = float_type("dtype", dtype) or _computing_type(param_dtype)
     settings = Settings(config)
     cls = model_class(settings)
-    model = cls(cls._read_config(settings), dtype=dtype, param_dtype=param_dtype, rngs=rngs)  # type: ignore[call-arg]
+    model = cls._build(cls._read_config(settings), dtype=dtype, param_dtype=param_dtype, rngs=rngs)
     model._origin = Origin(files or ((CONFIG, json.dumps(dict(config), indent=2).encode()),))
     return model
 

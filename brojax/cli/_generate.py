@@ -58,7 +58,7 @@ def generate(
         loaded = brojax.load(model, dtype=None if as_stored else dtype)
         if int8:
             brojax.quantize(loaded)
-        room = loaded.config.rotary.context_length - arrays["input_ids"].shape[1]
+        room = loaded.config.context_length - arrays["input_ids"].shape[1]
         stops = stop_ids(dict(loaded._origin.files), loaded.config, processor._stop_ids())
         printer = _Printer(processor, stops)
         brojax.generate(

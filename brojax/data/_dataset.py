@@ -61,7 +61,7 @@ def load_dataset(
     config, check = model.config, Checks("load_dataset")
     if not hasattr(config, "vocab_size"):
         raise TypeError(f"load_dataset takes a language model, and got a {type(model).__name__}")
-    context = config.rotary.context_length
+    context = config.context_length
     needs = f"to be from 2 to the model's context of {context} tokens"
     check.require(2 <= seq_len <= context, "seq_len", f"is {seq_len}", needs)
     check.positive("batch_size", batch_size)
@@ -227,7 +227,7 @@ class Dataset(Shareable):
                 ids[place], segments[place] = document.ids, number
                 labels[place] = np.where(document.is_target, document.ids, IGNORED)
         images = [image for row in rows for document in row for image in document.images]
-        return self._config.prepare(
+        return self._config._prepare(
             input_ids=ids,
             labels=labels,
             segment_ids=segments,

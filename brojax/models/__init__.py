@@ -1,7 +1,5 @@
-"""The pretrained model families, and the blocks that they are built from."""
+"""What brojax asks of a model, the pretrained families, and the blocks that they are built from."""
 
-from brojax.models.qwen3_next import Qwen3NextBlock
-from brojax.models.qwen_vl import QwenVLVisionBlock
-from brojax.models.sam import SamBlock
+import lazy_loader
 
-__all__ = ["Qwen3NextBlock", "QwenVLVisionBlock", "SamBlock"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,6 +1,7 @@
 """How a model runs its repeated blocks."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,9 +15,14 @@ Result = TypeVar("Result")
 rematerializing = jax.make_user_context(default_value=False)
 
 
-def run_block(method: Callable[..., Result], x: jax.Array, *args: Any) -> Result:
-    """Call a method of a block, on arrays. Blocks of one shape are traced only once."""
-    return _run(method.__func__, method.__self__, split_by_rows(x), *args)  # type: ignore[attr-defined]
+def run_block(block: Callable[..., Result], x: jax.Array, *args: Any) -> Result:
+    """`block(x, *args)`, for a module or a method of one, on arrays or pytrees of them.
+
+    Blocks of one shape are traced only once. Under `train(remat=True)` the block is recomputed in
+    the backward pass, and on a mesh it gathers its weights only while it runs.
+    """
+    method: Any = block if inspect.ismethod(block) else block.__call__  # type: ignore[operator]
+    return _run(method.__func__, method.__self__, split_by_rows(x), *args)
 
 
 @functools.partial(jax.jit, static_argnums=0)

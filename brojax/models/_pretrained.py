@@ -1,8 +1,9 @@
-"""What `load`, `save` and `from_config` need from a model."""
+"""What loading, saving and training need from any model."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar
+import fnmatch
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, Self
 
 from flax import nnx
 
@@ -22,7 +23,7 @@ class Origin:
     """
 
     files: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
-    tensor_names: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
+    tensor_shapes: frozenset[tuple[str, Any]] = dataclasses.field(default=frozenset(), repr=False)
     dtype: str | None = None  # Of most of the stored values.
     commits: tuple[tuple[str, str], ...] = ()  # Each hub id that it came from, and its commit.
     untied: bool = False  # Whether weights that the config ties differ on disk.
@@ -30,13 +31,18 @@ class Origin:
     rows_in_use: int = 0  # Of an embedding that came in an adapter, without its tokenizer.
     processor: Any = dataclasses.field(default=None, repr=False)  # It made the model's batches.
 
+    @property
+    def tensor_names(self) -> dict[str, tuple[int, ...]]:
+        """Each with its shape."""
+        return dict(self.tensor_shapes)
+
     def file(self, name: str) -> bytes | None:
         return dict(self.files).get(name)
 
     def _compared(self) -> tuple[Any, ...]:
         # A save after training may add a stop id to this file.
         files = tuple(file for file in self.files if file[0] != "generation_config.json")
-        return files, self.tensor_names, self.dtype, self.untied
+        return files, self.tensor_shapes, self.dtype, self.untied
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin) and self._compared() == other._compared()
@@ -46,22 +52,61 @@ class Origin:
 
 
 class Pretrained(nnx.Module):
-    """A model built as `Model(config, *, dtype, param_dtype, rngs)`.
+    """A model that `load`, `save` and `from_config` serve, once it is given to `register`.
 
-    A weight's name on disk is its path of attributes, as amended by its layer's `_on_disk` and
-    by the hooks below.
+    It is built as `Model(config, *, dtype, param_dtype, rngs)`, and keeps `config` under that
+    name. A weight's name on disk is its path of attributes, with PyTorch's name for the last.
+
+    Attributes:
+        Config: a frozen dataclass whose fields are keys of config.json. Each value is checked
+            against its annotation, and a key that is absent or null takes the field's default.
+        unused_tensors: patterns, such as `"*.position_ids"`, of the tensors in a checkpoint that
+            are no weights. They are kept, and `save` writes them again.
     """
 
+    Config: ClassVar[Any]
+    unused_tensors: ClassVar[tuple[str, ...]] = ()
     config: Any
-    # The paths of the lists whose blocks go through `run_block`.
-    _block_lists: ClassVar[tuple[str, ...]]
+    # For `--freeze-vision`: the attribute that then stays as it is, and the one that trains.
+    _encoder_and_rest: ClassVar[tuple[str, str] | None] = None
     _origin = Origin()
     _carried: Mapping[str, Carried]
 
     @classmethod
+    def _class_for(cls, settings: Settings, tensors: Collection[str]) -> type["Pretrained"]:
+        """A relative with another head, if the checkpoint holds one. It reads configs alike."""
+        return cls
+
+    @classmethod
     def _read_config(cls, settings: Settings) -> Any:
         """The hashable config that the constructor takes."""
-        raise NotImplementedError
+        if not dataclasses.is_dataclass(kind := getattr(cls, "Config", None)):
+            raise TypeError(f"{cls.__name__} needs a Config, which is a frozen dataclass")
+        return settings.fill(kind)
+
+    @classmethod
+    def _build(cls, config: Any, **options: Any) -> Self:
+        model = cls(config, **options)  # type: ignore[call-arg]
+        model._check_built()
+        return model
+
+    def _check_built(self) -> None:
+        """Tell a subclass's author what its constructor has left out."""
+        if "config" not in vars(self):
+            raise TypeError(f"{type(self).__name__} needs to keep its config as self.config")
+
+    @property
+    def _block_lists(self) -> tuple[str, ...]:
+        """The paths of the lists whose blocks go through `run_block`. By default any may."""
+        paths = (path for path, node in nnx.iter_graph(self) if isinstance(node, nnx.List))
+        return tuple("".join(f"{key}." for key in path) for path in paths)
+
+    def _split_batch(self, batch: Any, parts: Callable[[Any], int]) -> Any:
+        """Lay out for a mesh what a batch holds other than by rows.
+
+        `parts` tells into how many parts the mesh cuts the rows of an array.
+        """
+        return batch
 
     def _describe(self, config: dict[str, Any]) -> None:
         """Amend config.json where the weights have changed in a way that it can state."""
@@ -80,7 +125,20 @@ class Pretrained(nnx.Module):
 
     def _carries(self, name: str) -> bool:
         """Whether a tensor that is no weight of the model is expected all the same."""
-        return False
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.unused_tensors)
+
+
+def loss_method(model: nnx.Module) -> str:
+    """The name of the method that `train` calls: `loss_terms`, unless `loss` was overridden."""
+    classes = type(model).__mro__ if isinstance(model, Pretrained) else ()
+    return next(
+        (name for c in classes for name in ("loss_terms", "loss") if name in vars(c)), "loss"
+    )
+
+
+def pretrained_in(model: nnx.Module) -> list[Pretrained]:
+    """The model itself, or those that a module of the user's holds."""
+    return [module for _, module in nnx.iter_modules(model) if isinstance(module, Pretrained)]
 
 
 def origin_of(model: Any) -> Origin:

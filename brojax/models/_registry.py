@@ -1,35 +1,115 @@
-"""Finds the class for a config's `model_type`."""
+"""Finds the class and the processor for a config's `model_type`."""
+
+import importlib.metadata
+import pkgutil
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from brojax.models._pretrained import Pretrained
 from brojax.models._settings import Settings
-from brojax.models.decoder import LanguageModel
-from brojax.models.qwen3_next import HybridLanguageModel
-from brojax.models.qwen_vl import QwenVL
-from brojax.models.sam import Sam
 
-_CLASSES: dict[str, type[Pretrained]] = {
-    **dict.fromkeys(("llama", "qwen2", "qwen3"), LanguageModel),
-    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), HybridLanguageModel),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), QwenVL),
-    "sam": Sam,
+ENTRY_POINTS = "brojax.models"
+
+
+class Entry(NamedTuple):
+    """brojax's own entries name their parts, which are imported when a config asks for them."""
+
+    model: Any
+    processor: Any = None  # Takes a folder. None stands for the tokenizer.
+    task: Any = None  # How `brojax finetune` trains the model, if not on text.
+    # transformers' class, where PEFT cannot build the model from its type of task.
+    transformers_class: str | None = None
+
+    def part(self, name: str) -> Any:
+        part = getattr(self, name)
+        return pkgutil.resolve_name(part) if isinstance(part, str) else part
+
+
+_DECODER = Entry("brojax.models.decoder:CausalDecoder")
+_HYBRID = Entry("brojax.models.qwen3_next:HybridLanguageModel")
+_SEEING = Entry("brojax.models.qwen_vl:QwenVL", "brojax.data._vision_processor:VisionProcessor")
+_BUILT_IN = {
+    "llama": _DECODER,
+    "qwen2": _DECODER,
+    "qwen3": _DECODER,
+    "qwen3_next": _HYBRID,
+    "qwen3_5_text": _HYBRID._replace(transformers_class="Qwen3_5ForCausalLM"),
+    "qwen3_5_moe_text": _HYBRID._replace(transformers_class="Qwen3_5MoeForCausalLM"),
+    "qwen2_vl": _SEEING._replace(transformers_class="Qwen2VLForConditionalGeneration"),
+    "qwen2_5_vl": _SEEING._replace(transformers_class="Qwen2_5_VLForConditionalGeneration"),
+    "qwen3_vl": _SEEING._replace(transformers_class="Qwen3VLForConditionalGeneration"),
+    "qwen3_5": _SEEING._replace(transformers_class="Qwen3_5ForConditionalGeneration"),
+    "qwen3_5_moe": _SEEING._replace(transformers_class="Qwen3_5MoeForConditionalGeneration"),
+    "sam": Entry(
+        "brojax.models.sam:Sam",
+        "brojax.data._sam_processor:SamProcessor._of_folder",
+        transformers_class="SamModel",
+    ),
 }
-# transformers' class for each model of a family that sees.
-TRANSFORMERS_CLASSES = {
-    "qwen2_vl": "Qwen2VLForConditionalGeneration",
-    "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
-    "qwen3_vl": "Qwen3VLForConditionalGeneration",
-    "qwen3_5": "Qwen3_5ForConditionalGeneration",
-    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
-    "qwen3_5_text": "Qwen3_5ForCausalLM",
-    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
-    "sam": "SamModel",
-}
+_registered: dict[tuple[str, str | None], Entry] = {}  # By model type and architecture.
 
 
-def model_class(settings: Settings) -> type[Pretrained]:
-    model_type = settings.values.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _CLASSES:
-        settings.refuse("model_type", f"one of {', '.join(_CLASSES)}")
+def register(
+    model_type: str,
+    model_class: type[Pretrained],
+    *,
+    architecture: str | None = None,
+    processor: Callable[[Path], Any] | None = None,
+) -> None:
+    """Have `load`, `from_config`, `load_processor` and the commands build `model_class`.
+
+    It takes the place of an earlier class for the same configs, and of brojax's own.
+
+    Args:
+        model_type: as config.json has it.
+        model_class: a subclass of `models.Pretrained`, or of `models.LanguageModel`.
+        architecture: serve only the configs that list this name under `architectures`, such as
+            `"BertForMaskedLM"`. For those it comes before a class that was registered without one.
+        processor: called with a checkpoint's folder, it gives what `load_processor` returns in
+            place of the tokenizer. `save` writes that by its `save_pretrained`.
+    """
+    if not isinstance(model_type, str):
+        raise TypeError(f"register: model_type is {model_type!r}; it needs to be a string")
+    if not (isinstance(model_class, type) and issubclass(model_class, Pretrained)):
+        given = model_class.__name__ if isinstance(model_class, type) else "no class"
+        raise TypeError(
+            f"register: model_class is {given}; it needs to be a subclass of "
+            "brojax.models.Pretrained"
+        )
+    _registered[model_type, architecture] = Entry(model_class, processor)
+
+
+def entry_for(config: Mapping[str, Any]) -> Entry | None:
+    if not isinstance(model_type := config.get("model_type"), str):
+        return None
+    if model_type not in _model_types():
+        # An installed package offers itself for a type. A checkpoint never names code to run.
+        for offer in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model_type):
+            offer.load()
+    keys = ((model_type, name) for name in (*architectures(config), None))
+    return next(filter(None, map(_registered.get, keys)), _BUILT_IN.get(model_type))
+
+
+def model_class(settings: Settings, tensors: Collection[str] = ()) -> type[Pretrained]:
+    """`tensors` are the names in the checkpoint, once they are known."""
+    if (entry := entry_for(settings.values)) is None:
+        types = _model_types()
+        if settings.values.get("model_type") in types:
+            names = [name for kind, name in _registered if kind == settings.values["model_type"]]
+            settings.refuse("architectures", f"one of {', '.join(map(str, names))}")
+        settings.refuse(
+            "model_type", f"one of {', '.join(types)}, or a class given to brojax.register for it"
+        )
     if settings.values.get("quantization_config") or settings.values.get("quantization"):
         raise ValueError("the checkpoint is quantised, and brojax needs one with float weights")
-    return _CLASSES[model_type]
+    return entry.part("model")._class_for(settings, tensors)
+
+
+def architectures(config: Mapping[str, Any]) -> list[str]:
+    names = config.get("architectures")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def _model_types() -> list[str]:
+    return list(dict.fromkeys([*_BUILT_IN, *(model_type for model_type, _ in _registered)]))

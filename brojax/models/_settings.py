@@ -1,12 +1,23 @@
 """Typed reading of config.json, with errors that name the key."""
 
+import dataclasses
 import json
 import math
+import types
+import typing
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
+
+from flax.core import FrozenDict
 
 REQUIRED: Any = object()
 MOST_LAYERS = 1024  # Building a model takes time for each layer, so a typo must not hang it.
+_PLAIN: dict[Any, tuple[Any, str]] = {
+    int: ((int,), "an integer"),
+    float: ((int, float), "a number"),
+    bool: ((bool,), "true or false"),
+    str: ((str,), "text"),
+}
 
 
 class Settings:
@@ -63,6 +74,32 @@ class Settings:
 
         return self._read(key, default, valid, f"a list of {len(default)}, each {_either(choices)}")
 
+    def fill(self, cls: Any) -> Any:
+        """Build a dataclass from the keys that its fields name."""
+        kinds, values = typing.get_type_hints(cls), {}
+        for field in dataclasses.fields(cls):
+            is_required = field.default is field.default_factory  # Both are then MISSING.
+            if field.init and (is_required or self.values.get(field.name) is not None):
+                values[field.name] = self._typed(field.name, kinds[field.name])
+        return cls(**values)
+
+    def _typed(self, key: str, kind: Any) -> Any:
+        origin, choices = typing.get_origin(kind), typing.get_args(kind)
+        if origin in (typing.Union, types.UnionType) and choices[1:] == (type(None),):
+            return None if self.values.get(key) is None else self._typed(key, choices[0])
+        if dataclasses.is_dataclass(kind):
+            return self.section(key).fill(kind)
+        if origin is Literal:
+            return self._read(key, REQUIRED, choices.__contains__, _either(choices))
+        if kind == tuple[int, ...]:
+            return self.integers(key)
+        allowed, needs = _PLAIN.get(kind, (None, "a value"))
+
+        def valid(value: Any) -> bool:
+            return value is not None if allowed is None else type(value) in allowed
+
+        return _hashable(self._read(key, REQUIRED, valid, needs))
+
     def refuse(self, key: str, needs: str) -> NoReturn:
         found = json.dumps(self.values[key], default=repr) if key in self.values else "missing"
         raise ValueError(f"the config's {self.path}{key} is {found}, and brojax needs {needs}")
@@ -72,6 +109,13 @@ class Settings:
         if value is None and default is not REQUIRED:
             return default
         return value if valid(value) else self.refuse(key, needs)
+
+
+def _hashable(value: Any) -> Any:
+    """A config is a static argument of compiled programs."""
+    if isinstance(value, Mapping):
+        return FrozenDict({key: _hashable(item) for key, item in value.items()})
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def _either(choices: tuple[Any, ...]) -> str:

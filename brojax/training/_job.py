@@ -134,7 +134,7 @@ class Job:
 
     def _load_dataset(self, outline: Any) -> Any:
         recipe, usual = self.recipe, 512 if self.on_cpu else 2048
-        seq_len = recipe.seq_len or min(usual, outline.config.rotary.context_length)
+        seq_len = recipe.seq_len or min(usual, outline.config.context_length)
         return brojax.load_dataset(
             recipe.data,
             self.processor,

@@ -1,7 +1,7 @@
 """Where the trainer keeps weights, optimiser state and batches."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, Sharding, make_single_device_sharding
 
 from brojax.data._share import OwnRows, Share, Shareable
-from brojax.models.qwen_vl._inputs import split_media
+from brojax.models._pretrained import Pretrained
 from brojax.sharding import BATCH_AXES, row_spec, weight_sharding
 from brojax.sharding._hosts import all_same, to_host
 from brojax.training._batches import as_numbers, from_numbers
@@ -19,7 +19,10 @@ from brojax.training._batches import as_numbers, from_numbers
 class Placement:
     """A mesh, or one device. Every array is pinned to it, so that no step compiles anew."""
 
-    def __init__(self, mesh: Mesh | None, weights: Iterable[Any]) -> None:
+    def __init__(
+        self, mesh: Mesh | None, weights: Iterable[Any], models: Sequence[Pretrained]
+    ) -> None:
+        self.models = models
         held = [x.sharding for x in weights if isinstance(x, jax.Array)]
         meshes: list[Any] = [s.mesh for s in held if isinstance(s, jax.NamedSharding)]
         self.home = meshes[0] if meshes else None
@@ -95,12 +98,14 @@ class Placement:
         return jax.NamedSharding(self.mesh, row_spec(np.shape(array), self.mesh))
 
     def laid_out(self, batch: Any) -> Any:
-        """Qwen-VL packs all of a batch's patches together, and each device needs its own."""
-        if not (isinstance(batch, Mapping) and "_cells" in batch):
-            return batch
-        cells = batch["_cells"]
-        rows_in_a_part, _ = self.row_sharding(cells).shard_shape(cells.shape)
-        return split_media(batch, len(cells) // rows_in_a_part)
+        """A model may hold more in a batch than rows, such as the patches of their images."""
+
+        def parts(array: Any) -> int:
+            return len(array) // self.row_sharding(array).shard_shape(array.shape)[0]
+
+        for model in self.models:
+            batch = model._split_batch(batch, parts)
+        return batch
 
 
 def _own_parts(whole: np.ndarray, sharding: Sharding) -> jax.Array:

@@ -106,7 +106,7 @@ def _split(pairs: list[Pair], seed: int, eval_fraction: float) -> tuple[list[Pai
 
 
 def _loss(model: Sam, batch: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
-    return model._loss_terms(**batch)
+    return model.loss_terms(**batch)
 
 
 def _embed(model: Sam, processor: SamProcessor, pairs: Sequence[Pair]) -> dict[Pair, np.ndarray]:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from brojax.adapters._frozen import chosen_to_train
 from brojax.models._blocks import rematerializing
-from brojax.models._pretrained import Carried, Pretrained
+from brojax.models._pretrained import Carried, Pretrained, loss_method, pretrained_in
 from brojax.nn._int8 import Quantized
 from brojax.sharding import gathered
 from brojax.training._batches import read_together, size_of
@@ -60,7 +60,9 @@ class Learner:
         self.loss_fn = loss_fn or _own_loss(model)
         self.trained, self.frozen, self.state = _sort_variables(model, trainable)
         self.variables = self.trained | self.frozen | self.state
-        self.placement = Placement(mesh, jax.tree.leaves(values(self.variables)))
+        self.placement = Placement(
+            mesh, jax.tree.leaves(values(self.variables)), pretrained_in(model)
+        )
         self.optimizer_state: Any = None
         self._add_batch = jax.jit(self._with_batch, donate_argnames="sums")
         self._update = jax.jit(self._updated, donate_argnames=("weights", "optimizer_state"))
@@ -230,7 +232,7 @@ def _sort_variables(model: nnx.Module, trainable: nnx.filterlib.Filter) -> tuple
 
 
 def _own_loss(model: nnx.Module) -> LossFn:
-    method = "_loss_terms" if hasattr(model, "_loss_terms") else "loss"
+    method = loss_method(model)
     if not hasattr(model, method):
         raise TypeError(f"train: {type(model).__name__} has no method loss; pass a loss_fn")
 

@@ -244,7 +244,7 @@ def test_packing_keeps_each_document_once_and_wastes_little(load, lengths):
 
 def test_a_packed_row_gives_the_loss_of_its_documents_alone(load):
     model, rows = tiny_model(CONFIG), [*ROWS, {"messages": chat("a", "b", "c", "d")}]
-    terms = jax.jit(lambda batch: jax.numpy.stack(model._loss_terms(**batch)))
+    terms = jax.jit(lambda batch: jax.numpy.stack(model.loss_terms(**batch)))
     (packed,) = load(rows, seq_len=96)
     alone = sum(terms(load([row], seq_len=96)(0)) for row in rows)
     assert packed["segment_ids"].max() == 2

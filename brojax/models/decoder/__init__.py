@@ -2,6 +2,6 @@
 
 from brojax.models.decoder._block import Context, DecoderBlock
 from brojax.models.decoder._config import DecoderConfig
-from brojax.models.decoder._model import Cache, Embedded, LanguageModel
+from brojax.models.decoder._model import CausalDecoder, DecoderModel, Embedded
 
-__all__ = ["Cache", "Context", "DecoderBlock", "DecoderConfig", "Embedded", "LanguageModel"]
+__all__ = ["CausalDecoder", "Context", "DecoderBlock", "DecoderConfig", "DecoderModel", "Embedded"]

@@ -1,11 +1,11 @@
 """A hybrid without a vision tower."""
 
 from brojax.models._settings import Settings
-from brojax.models.decoder import LanguageModel
+from brojax.models.decoder import CausalDecoder
 from brojax.models.qwen3_next._config import HybridConfig
 
 
-class HybridLanguageModel(LanguageModel):
+class HybridLanguageModel(CausalDecoder):
     """Qwen3-Next, or the decoder of Qwen3.5 saved alone."""
 
     config: HybridConfig

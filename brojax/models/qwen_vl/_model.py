@@ -1,6 +1,6 @@
 """The language model, with the tower's features in place of its image and video tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -8,19 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from brojax import ops
 from brojax.models._settings import Settings
-from brojax.models.decoder import Embedded, LanguageModel
+from brojax.models.decoder import CausalDecoder, DecoderModel, Embedded
 from brojax.models.qwen_vl._config import QwenVLConfig, read_config
+from brojax.models.qwen_vl._inputs import split_media
 from brojax.models.qwen_vl._patches import Patches, bucket
 from brojax.models.qwen_vl._tower import VisionTower
 from brojax.sharding import on_auto_axes
 
 
-class QwenVL(LanguageModel):
-    """A language model that also sees. `visual` is its vision tower.
+class SeeingDecoder(DecoderModel):
+    """A decoder that also sees. `visual` is its vision tower.
 
     Beside the text, `prepare` takes `pixel_values` and `image_grid_thw`, and for video
     `pixel_values_videos`, `video_grid_thw` and `second_per_grid_ts`, all as in transformers.
@@ -28,6 +29,7 @@ class QwenVL(LanguageModel):
 
     config: QwenVLConfig
     _block_lists = ("model.layers.", "visual.blocks.")
+    _encoder_and_rest = ("visual", "model")
 
     def __init__(
         self, config: QwenVLConfig, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs
@@ -52,22 +54,10 @@ class QwenVL(LanguageModel):
             tuple(jnp.where(is_visual, y, 0) for y in inner),
         )
 
-    def _prompt_pieces(self, batch: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
-        """A prompt with images stays whole, so that the tower runs once. Its text is padded."""
-        if "_cells" not in batch:
-            if unprepared := batch.keys() - {"input_ids", "attention_mask"}:
-                raise TypeError(
-                    f"generate got {min(unprepared)}; pass it what model.prepare returns"
-                )
-            yield from super()._prompt_pieces(batch)
-            return
-        length = batch["input_ids"].shape[1]
-        width = bucket(length, doubling_up_to=512, least=64)
-        piece = {"attention_mask": np.ones_like(batch["input_ids"])} | batch
-        for name in ("input_ids", "attention_mask", "_positions", "_cells"):
-            padding = [(0, 0), (0, width - length), (0, 0)][: piece[name].ndim]
-            piece[name] = np.pad(piece[name], padding)
-        yield piece
+    def _split_batch(self, batch: Any, parts: Callable[[Any], int]) -> Any:
+        """`prepare` packs all of a batch's patches together, and each device needs its own."""
+        is_whole = isinstance(batch, Mapping) and np.ndim(batch.get("_pixels")) == 2
+        return split_media(batch, parts(batch["_cells"])) if is_whole else batch
 
     @classmethod
     def _read_config(cls, settings: Settings) -> QwenVLConfig:
@@ -87,6 +77,34 @@ class QwenVL(LanguageModel):
         nested = {path: f"model.{name}" for path, name in flat.items()}
         nested["model."] = "model.language_model."
         return (flat, nested) if older else (nested, flat)
+
+
+class QwenVL(SeeingDecoder, CausalDecoder):
+    """A language model that also sees."""
+
+    _per_token = ("_cells", "_positions")
+
+    def _span(self, real: Bool[Array, "B T"], inputs: dict[str, Any]) -> Int[Array, " B"]:
+        if "_positions" not in inputs:
+            return super()._span(real, inputs)
+        return jnp.where(real[..., None], inputs["_positions"] + 1, 0).max((1, 2))
+
+    def _prompt_pieces(self, batch: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+        """A prompt with images stays whole, so that the tower runs once. Its text is padded."""
+        if "_cells" not in batch:
+            if unprepared := batch.keys() - {"input_ids", "attention_mask"}:
+                raise TypeError(
+                    f"generate got {min(unprepared)}; pass it what model.prepare returns"
+                )
+            yield from super()._prompt_pieces(batch)
+            return
+        length = batch["input_ids"].shape[1]
+        width = bucket(length, doubling_up_to=512, least=64)
+        piece = {"attention_mask": np.ones_like(batch["input_ids"])} | batch
+        for name in ("input_ids", "attention_mask", "_positions", "_cells"):
+            padding = [(0, 0), (0, width - length), (0, 0)][: piece[name].ndim]
+            piece[name] = np.pad(piece[name], padding)
+        yield piece
 
 
 def _features_by_token(

@@ -32,6 +32,7 @@ class Sam(Pretrained):
 
     config: SamConfig
     _block_lists = ("vision_encoder.layers.",)
+    _encoder_and_rest = ("vision_encoder", "mask_decoder")
 
     def __init__(
         self, config: SamConfig, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs
@@ -77,10 +78,10 @@ class Sam(Pretrained):
 
     def loss(self, *, labels: Float[Array, "B N h w"], **batch: Any) -> Float[Array, ""]:
         """The mean over real objects of `20·focal + dice`, plus the squared error of the scores."""
-        total, count = self._loss_terms(labels=labels, **batch)
+        total, count = self.loss_terms(labels=labels, **batch)
         return total / jnp.maximum(count, 1)
 
-    def _loss_terms(self, **batch: Any) -> tuple[Array, Array]:
+    def loss_terms(self, **batch: Any) -> tuple[Array, Array]:
         """The sum of the losses and the number of objects, which is what the trainer takes."""
         losses = object_losses(*self._all_masks(batch), batch["labels"])
         real = batch.get("object_mask", jnp.ones(losses.shape, bool))
