@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from brojax import ops
@@ -17,6 +16,7 @@ from brojax.data import _stops, load_processor
 from brojax.data._tokenizer_files import as_folder
 from brojax.models._language_model import Cache, LanguageModel
 from brojax.ops._checks import Checks
+from brojax.ops._sampling import keep_top_k
 
 __all__ = ["generate"]
 
@@ -120,8 +120,7 @@ def _choose(
     top_p: float,
 ) -> tuple[Int[Array, "B 1"], Bool[Array, " B"]]:
     valid = (logits < jnp.inf).all(axis=1)  # False for NaN too. float16 can overflow.
-    if top_k is not None and top_k < logits.shape[1]:
-        logits = jnp.where(logits >= lax.top_k(logits, top_k)[0][:, -1:], logits, -jnp.inf)
+    logits = keep_top_k(logits, top_k)
     key = jax.random.fold_in(key, step)
     return ops.sample_logits(key, logits, temperature=temperature, top_p=top_p)[:, None], valid
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from brojax._target import target
 from brojax.data._images import ImageSource, read_image
-from brojax.data._sam_processor import SamProcessor
 from brojax.models.sam import Sam
 from brojax.models.sam._prompts import ABSENT
 from brojax.ops._checks import Checks
+from brojax.vision._sam_processor import SamProcessor
 
 _POINT_BUCKET = 4  # Points are padded to a multiple of this, so most clicks compile nothing.
 

@@ -14,10 +14,10 @@ import brojax
 from brojax import cli
 from brojax.data._dataset import Dataset
 from brojax.data._processor import TextProcessor
-from brojax.data._sam_processor import SamProcessor
-from brojax.data._vision_processor import VisionProcessor
 from brojax.models import LanguageModel
 from brojax.models.sam._model import Sam, SamOutput
+from brojax.vision._qwen_processor import VisionProcessor
+from brojax.vision._sam_processor import SamProcessor
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = brojax, brojax.ops, brojax.nn, brojax.optim, brojax.models

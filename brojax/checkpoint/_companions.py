@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from brojax.checkpoint._folder import ADAPTER_CONFIG, CONFIG, parse_json, read_companions, read_json
 from brojax.models._pretrained import Origin, Pretrained, origin_of
+from brojax.models._registry import entry_for
 
 Files = dict[str, bytes]
 
@@ -23,15 +25,52 @@ _STANDARD_FILES = _TOKENIZER_FILES | {
 }  # fmt: skip
 
 
+class Processor:
+    """What a save needs from the processor whose files it writes."""
+
+    def _saved_files(self, files: Mapping[str, bytes]) -> Files:
+        """A model's companion files, with this processor as it is now in place of their own."""
+        raise NotImplementedError
+
+    def _chat_template(self) -> Any:
+        return None
+
+
+@runtime_checkable
+class _SavesItself(Protocol):
+    def save_pretrained(self, folder: Path) -> Any: ...
+
+
+class _Foreign(Processor):
+    """One that a user has registered, such as one of transformers'."""
+
+    def __init__(self, processor: _SavesItself) -> None:
+        self._processor = processor
+
+    def _saved_files(self, files: Mapping[str, bytes]) -> Files:
+        return laid_over(files, written_by(self._processor))
+
+
+def written_by(source: _SavesItself) -> Files:
+    with tempfile.TemporaryDirectory() as folder:
+        source.save_pretrained(Path(folder))
+        return dict(read_companions(Path(folder)))
+
+
 def origin_with(model: Any, processor: Any) -> Origin:
     """That of `model`, with `processor`, if there is one, in place of the one it learnt from."""
+    origin = origin_of(model)
     if processor is None:
-        return origin_of(model)
-    if not hasattr(processor, "_saved_files"):
-        raise TypeError(
-            f"processor is a {type(processor).__name__}; it needs to come from load_processor"
-        )
-    return dataclasses.replace(origin_of(model), processor=processor)
+        return origin
+    if not isinstance(processor, Processor):
+        entry = entry_for(config_in(dict(origin.files)))
+        if not (entry and callable(entry.processor) and isinstance(processor, _SavesItself)):
+            raise TypeError(
+                f"processor is a {type(processor).__name__}; it needs to come from load_processor, "
+                "and one that was registered needs a method save_pretrained"
+            )
+        processor = _Foreign(processor)
+    return dataclasses.replace(origin, processor=processor)
 
 
 def files_to_save(origin: Origin) -> Files:
@@ -97,7 +136,7 @@ def _has_its_tokenizer(folder: Path, files: Files, origin: Origin) -> bool:
         has_all_tokens = set() < _tokens(files) <= _tokens(theirs)
     except (OSError, ValueError, LookupError, TypeError):  # It is something else.
         return False
-    taught = getattr(getattr(origin.processor, "tokenizer", None), "chat_template", None)
+    taught = origin.processor and origin.processor._chat_template()
     template = theirs.get("chat_template.jinja", b"")
     is_as_taught = (
         not isinstance(taught, str) or template.splitlines() == taught.encode().splitlines()

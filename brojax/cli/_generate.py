@@ -56,6 +56,9 @@ def generate(
         # A CPU decodes faster from 16-bit weights, but widens them for each piece of a prompt.
         as_stored = dtype == "float32" and arrays["input_ids"].shape[1] <= _SHORT_PROMPT
         loaded = brojax.load(model, dtype=None if as_stored else dtype)
+        if not isinstance(loaded, brojax.models.LanguageModel):
+            kind = type(loaded).__name__
+            raise ValueError(f"generate needs a language model, and {model} is a {kind}")
         if int8:
             brojax.quantize(loaded)
         room = loaded.config.context_length - arrays["input_ids"].shape[1]
@@ -90,18 +93,18 @@ def _encode(
     variables: dict[str, Any],
 ) -> Any:
     """The images come before the prompt, unless it has a marker where each one goes."""
+    from brojax.data._processor import TextProcessor
     from brojax.data._template import Template
-    from brojax.data._vision_processor import IMAGE_MARKER, VisionProcessor
 
-    if not hasattr(processor, "tokenizer"):
+    if not isinstance(processor, TextProcessor):
         raise ValueError("generate needs a language model, and this one has no tokenizer")
-    if images and not isinstance(processor, VisionProcessor):
+    if images and not processor._image_marker:
         raise ValueError("--image needs a Qwen-VL, and this model reads only text")
     options = {"images": images} if images else {}
     template = Template(processor.tokenizer)
     is_templated = chat and template.source and not template.has_written(prompt)
-    if IMAGE_MARKER not in prompt:
-        prompt = IMAGE_MARKER * len(images) + prompt
+    if processor._image_marker not in prompt:
+        prompt = processor._image_marker * len(images) + prompt
     if is_templated:
         turns = [("system", system), ("user", prompt)]
         messages = [{"role": role, "content": text} for role, text in turns if text is not None]

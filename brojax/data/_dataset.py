@@ -19,7 +19,8 @@ from brojax.data._share import OwnRows, Shareable
 from brojax.data._stops import stop_ids
 from brojax.data._summary import Tally, counted
 from brojax.data._template import Template
-from brojax.models._pretrained import Origin, Pretrained
+from brojax.models._language_model import LanguageModel
+from brojax.models._pretrained import Pretrained, origin_of
 from brojax.ops._checks import Checks
 from brojax.ops._linear_cross_entropy import IGNORED
 
@@ -59,7 +60,9 @@ def load_dataset(
             template. Otherwise they are joined as they are.
     """
     config, check = model.config, Checks("load_dataset")
-    if not hasattr(config, "vocab_size"):
+    # A module of the user's may stand for a language model that it holds, by that model's config.
+    is_other = isinstance(model, Pretrained) and not isinstance(model, LanguageModel)
+    if is_other or not isinstance(config, LanguageModel.Config):
         raise TypeError(f"load_dataset takes a language model, and got a {type(model).__name__}")
     context = config.context_length
     needs = f"to be from 2 to the model's context of {context} tokens"
@@ -68,7 +71,7 @@ def load_dataset(
     check.require(0 <= seed < 2**32, "seed", f"is {seed}", "to be in [0, 2**32)")
     check.require(0 <= eval_fraction < 1, "eval_fraction", f"is {eval_fraction}", "to be in [0, 1)")
 
-    origin = model._origin if isinstance(model, Pretrained) else Origin()
+    origin = origin_of(model)
     stops = stop_ids(dict(origin.files), config, processor._stop_ids())
     build = functools.partial(
         _built, processor, config, stops, (batch_size, seq_len), seed, eval_fraction, chat
@@ -214,7 +217,8 @@ class Dataset(Shareable):
 
     def _image_tokens(self, rows: Sequence[Sequence[Document]]) -> int:
         seeing = (document for row in rows for document in row if document.images)
-        return sum(int((document.ids == self._config.image_token_id).sum()) for document in seeing)
+        mark = self._processor._image_token_id
+        return sum(int((document.ids == mark).sum()) for document in seeing)
 
     def _prepared(self, rows: Sequence[Sequence[Document]]) -> Batch:
         shape = (len(rows), self._seq_len)

@@ -10,12 +10,9 @@ from brojax._disk import local_path
 from brojax.checkpoint._companions import laid_over
 from brojax.checkpoint._folder import COMPANIONS, CONFIG, Source, locate, read_companions, read_json
 from brojax.data._processor import TextProcessor
-from brojax.data._sam_processor import SamProcessor
 from brojax.data._template import Refusal, Template, require_variables, with_defaults
 from brojax.data._tokenizer_files import as_folder, read_tokenizer
-from brojax.data._vision_processor import VisionProcessor
-from brojax.models._settings import Settings
-from brojax.models.qwen_vl._config import MODEL_TYPES, read_config
+from brojax.models._registry import entry_for
 
 _JINJA = re.compile(r"\{[{%]")
 
@@ -45,11 +42,15 @@ def load_processor(
     """
     folder = locate(source, revision)
     if adapter is None:
-        processor = _processor_in(folder, source, min_pixels, max_pixels)
+        processor = _processor_in(folder)
     else:
         own = dict(read_companions(locate(adapter, patterns=COMPANIONS)))
         with as_folder(laid_over(dict(read_companions(folder)), own)) as both:
-            processor = _processor_in(both, source, min_pixels, max_pixels)
+            processor = _processor_in(both)
+    if min_pixels is not None or max_pixels is not None:
+        if not (isinstance(processor, TextProcessor) and processor._image_marker):
+            raise ValueError(f"{source} is no Qwen-VL, so it has no pixel budget to set")
+        processor._set_image_budget(min_pixels, max_pixels)
     if chat_template is not None or chat_template_kwargs:
         if not isinstance(processor, TextProcessor):
             raise ValueError(f"{source} is no language model, so it has no chat template to set")
@@ -57,17 +58,9 @@ def load_processor(
     return processor
 
 
-def _processor_in(
-    folder: Path, source: Source, min_pixels: int | None, max_pixels: int | None
-) -> Any:
-    config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
-    if config.get("model_type") in MODEL_TYPES:
-        return VisionProcessor(folder, read_config(Settings(config)), min_pixels, max_pixels)
-    if min_pixels is not None or max_pixels is not None:
-        raise ValueError(f"{source} is no Qwen-VL, so it has no pixel budget to set")
-    if config.get("model_type") == "sam":
-        return SamProcessor._of_folder(folder)
-    return TextProcessor(folder)
+def _processor_in(folder: Path) -> Any:
+    entry = entry_for(read_json(folder / CONFIG)) if (folder / CONFIG).exists() else None
+    return ((entry and entry.part("processor")) or TextProcessor)(folder)
 
 
 def _set_template(tokenizer: Any, source: Source | None, variables: Mapping[str, Any]) -> None:

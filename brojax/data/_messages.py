@@ -11,6 +11,7 @@ from typing import Any
 
 from brojax.data._calls import read_calls, stray_keys, with_object
 from brojax.data._fields import Fields, as_json, as_text, described, is_blank, unpacked
+from brojax.data._media_parts import take_kind, take_source
 
 Message = dict[str, Any]
 
@@ -172,11 +173,9 @@ def _carries_on(before: Message, call: Message) -> bool:
 def _part(given: Any, message: Fields, name: str) -> dict[str, Any]:
     """Its other fields pass to the `message`, among whose own they are named as ignored."""
     fields = Fields({"text": given} if isinstance(given, str) else given, f"a part of {name}")
-    untyped = (key for key in ("image", "image_url", "video", "audio") if fields.holds(key))
-    kind = str(fields.take("type") or next(untyped, "text")).lower()
-    plain = kind.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+    plain, kind = take_kind(fields)
     if plain == "image":
-        part = {"image": _image(fields)}
+        part = {"image": take_source(fields, plain)}
     elif plain == "tool_call" and "value" in fields:
         part = {"calls": read_calls(fields.pop("value"), name)}
     elif plain not in ("text", "reasoning", "thinking"):
@@ -187,16 +186,6 @@ def _part(given: Any, message: Fields, name: str) -> dict[str, Any]:
         raise ValueError(f'{name} has a {plain} part with nothing under "text"')
     message |= {f"content.{key}": True for key in fields.rest()}
     return {"type": plain} | part
-
-
-def _image(part: Fields) -> Any:
-    if sizing := part.key("min_pixels", "max_pixels", "resized_height", "resized_width"):
-        raise ValueError(
-            f"an image part sets {sizing}; resize the image, or set one budget with --max-pixels"
-        )
-    image = part.take("image", "path", "url", "image_url", "value")
-    image = image["url"] if isinstance(image, Mapping) and "url" in image else image
-    return None if is_blank(image) else image
 
 
 def _is_text(part: Any) -> bool:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from brojax.checkpoint._companions import Files
+from brojax.checkpoint._companions import Files, Processor
 from brojax.checkpoint._folder import read_companions
+from brojax.data._fields import Fields
+from brojax.data._media_parts import take_kind
 from brojax.data._messages import normalised
 from brojax.data._stops import with_stop_ids
 from brojax.data._template import Template
@@ -26,14 +28,15 @@ Conversation = Sequence[Mapping[str, Any]]
 TEXT_ONLY = "this model reads only text, and was given an image"
 
 
-class TextProcessor:
+class TextProcessor(Processor):
     """Tokenises prompts. `tokenizer` is the transformers object that does the work.
 
-    A processor that takes images sets `_image_token_id` and overrides the two `_image_` methods.
+    A processor that takes images sets or overrides all that has `_image_` in its name.
     """
 
     _image_token_id: int | None = None  # The chat template writes one for each image.
     _video_token_id: int | None = None
+    _image_marker = ""  # What stands for an image in a text.
 
     def __init__(self, folder: Path) -> None:
         self.tokenizer = read_tokenizer(folder)
@@ -89,6 +92,12 @@ class TextProcessor:
         """What `prepare` takes for a batch's images, given in the order of their placeholders."""
         raise ValueError(TEXT_ONLY)
 
+    def _set_image_budget(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        raise ValueError(TEXT_ONLY)
+
+    def _chat_template(self) -> Any:
+        return self.tokenizer.chat_template
+
     def _stop_ids(self) -> list[int]:
         """The tokens that end a turn, and the one that ends a text."""
         ids = [*Template(self.tokenizer).turn_ends, self.tokenizer.eos_token_id]
@@ -106,7 +115,6 @@ class TextProcessor:
         self.tokenizer.add_tokens(special, special_tokens=True)
 
     def _saved_files(self, files: Mapping[str, bytes]) -> Files:
-        """A model's companion files, with this processor as it is now in place of their own."""
         others = {name: content for name, content in files.items() if not is_tokenizers(name)}
         return with_stop_ids(others, self._stop_ids()) | files_of(self.tokenizer, self._files)
 
@@ -125,7 +133,9 @@ def as_batch(messages: Any) -> Sequence[Conversation]:
 def _has_media(conversation: Conversation) -> bool:
     contents = (message.get("content") for message in conversation if isinstance(message, Mapping))
     parts = (part for content in contents if isinstance(content, list) for part in content)
-    return any(isinstance(p, Mapping) and p.get("type") in ("image", "image_url") for p in parts)
+    return any(
+        take_kind(Fields(p, "a part"))[0] == "image" for p in parts if isinstance(p, Mapping)
+    )
 
 
 def _require_utf8(text: str) -> str:

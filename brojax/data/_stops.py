@@ -5,6 +5,7 @@ from typing import Any
 
 from brojax.checkpoint._companions import Files, as_json, config_in
 from brojax.checkpoint._folder import parse_json
+from brojax.models._language_model import LanguageModel
 from brojax.models._registry import model_class
 from brojax.models._settings import Settings
 
@@ -25,7 +26,9 @@ def with_stop_ids(files: Files, ends: Sequence[int]) -> Files:
     """Name them all in generation_config.json, which is where transformers looks."""
     if not (values := config_in(files)):
         return files
-    config = model_class(Settings(values))._read_config(Settings(values))
+    if not issubclass(cls := model_class(Settings(values)), LanguageModel):
+        return files
+    config = cls._read_config(Settings(values))
     ids = stop_ids(files, config, ends)
     named = generation_settings(files).integers("eos_token_id", ())
     if set(ends) <= set(named if GENERATION in files else config.eos_token_id):

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from brojax.checkpoint._companions import TOKENIZERS, Files, write_files
-from brojax.checkpoint._folder import CONFIG, read_companions, read_json
+from brojax.checkpoint._companions import TOKENIZERS, Files, write_files, written_by
+from brojax.checkpoint._folder import CONFIG, read_json
 from brojax.data._stops import GENERATION
 
 _VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt")  # They hold no added token.
@@ -47,7 +47,7 @@ def files_of(tokenizer: Any, loaded_from: Mapping[str, bytes]) -> Files:
     with as_folder(loaded_from) as folder:
         original = read_tokenizer(folder)
     files = {name: content for name, content in loaded_from.items() if is_tokenizers(name)}
-    if (now := _written(tokenizer)) == _written(original):
+    if (now := written_by(tokenizer)) == written_by(original):
         return files
     kept = _VOCABULARY if tokenizer.vocab_size == original.vocab_size else ()
     return {name: files[name] for name in kept if name in files} | now
@@ -64,9 +64,3 @@ def as_folder(files: Mapping[str, bytes]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
         write_files(files, Path(name))
         yield Path(name)
-
-
-def _written(tokenizer: Any) -> Files:
-    with as_folder({}) as folder:
-        tokenizer.save_pretrained(folder)
-        return dict(read_companions(folder))

@@ -79,6 +79,11 @@ class Backbone(Pretrained):
         """Each token's vector after the last norm. `labels` play no part in them."""
         return self._run(input_ids, **batch)[0]
 
+    def _check_built(self) -> None:
+        super()._check_built()
+        if not isinstance(self.config, Backbone.Config):
+            raise TypeError(f"{type(self).__name__}.Config needs to subclass LanguageModel.Config")
+
     def _run(
         self, input_ids: Array, attention_mask: Any = None, segment_ids: Any = None, **inputs: Any
     ) -> tuple[Float[Array, "B T C"], Any]:

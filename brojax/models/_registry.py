@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 _DECODER = Entry("brojax.models.decoder:CausalDecoder")
 _HYBRID = Entry("brojax.models.qwen3_next:HybridLanguageModel")
-_SEEING = Entry("brojax.models.qwen_vl:QwenVL", "brojax.data._vision_processor:VisionProcessor")
+_SEEING = Entry("brojax.models.qwen_vl:QwenVL", "brojax.vision._qwen_processor:VisionProcessor")
 _BUILT_IN = {
     "llama": _DECODER,
     "qwen2": _DECODER,
@@ -43,7 +43,8 @@ _BUILT_IN = {
     "qwen3_5_moe": _SEEING._replace(transformers_class="Qwen3_5MoeForConditionalGeneration"),
     "sam": Entry(
         "brojax.models.sam:Sam",
-        "brojax.data._sam_processor:SamProcessor._of_folder",
+        "brojax.vision._sam_processor:SamProcessor._of_folder",
+        "brojax.vision._sam_job:SamTask",
         transformers_class="SamModel",
     ),
 }

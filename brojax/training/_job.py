@@ -20,20 +20,19 @@ from brojax.checkpoint._folder import (
     INDEX,
     WEIGHTS,
     companion_files,
+    read_json,
 )
-from brojax.data._mask_files import match_files
+from brojax.models._registry import entry_for
 from brojax.sharding._hosts import together
-from brojax.training._batches import on_one_date
 from brojax.training._divergence import require_learning
 from brojax.training._progress import Record
 from brojax.training._recipe import Recipe
 from brojax.training._run_files import NO_RUN, Found, find_run, require_absent
 from brojax.training._run_folder import opened
-from brojax.training._sam import describe_folder
 from brojax.training._sources import pin
+from brojax.training._tasks import Task, TextTask
 
 ADAPTER = "adapter"  # The folder in `out`.
-_FOR_TEXT = ("seq_len", "max_pixels", "chat_template", "chat_template_kwargs", "add_token")
 
 
 class Job:
@@ -51,47 +50,33 @@ class Job:
             _check_adapter(self.adapter.folder)
 
         outline = nnx.eval_shape(lambda: brojax.from_config(self.base.folder, rngs=nnx.Rngs(0)))
-        self.is_sam = hasattr(outline, "mask_decoder")
-        if recipe.freeze_vision and not (self.is_sam or hasattr(outline, "visual")):
+        if recipe.freeze_vision and outline._encoder_and_rest is None:
             raise ValueError(f"--freeze-vision needs an image encoder, and {recipe.model} has none")
-        # The part of the model that may change, where that is not all of it.
-        self.part = ("mask_decoder" if self.is_sam else "model") if recipe.freeze_vision else None
-        self.targets = self._targets(outline) if recipe.lora_targets is not None else self.part
+        # Where only a part of the model may change: the other part, and that one.
+        frozen, self.part = outline._encoder_and_rest if recipe.freeze_vision else (None, None)
+        self.targets = self.part if recipe.lora_targets is None else self._targets(outline, frozen)
 
-        self.processor: Any = None
-        self.dataset: Any = None
-        if self.is_sam:
-            recipe.refuse(_FOR_TEXT, "does not apply to SAM")
-            if not recipe.chat:
-                raise ValueError("--no-chat does not apply to SAM")
-            match_files(recipe.data)
-        else:
-            self.processor = self._load_processor()
-            self._grow(outline)
-            self.dataset = on_one_date(self._load_dataset(outline), run.date)
-        self.steps = recipe.steps_for(None if self.dataset is None else len(self.dataset))
+        entry = entry_for(read_json(self.base.folder / CONFIG))
+        kind = (entry and entry.part("task")) or TextTask
+        self.task: Task = kind(recipe, outline, self.base, self.adapter, run.date)
+        self.steps = recipe.steps_for(self.task.batches)
         self.optimizer = recipe.build_optimizer(self.steps)
 
     def notes(self) -> list[str]:
         """What is about to be learnt, and from which commits."""
         pinned = [source for source in (self.base, self.adapter) if source and source.commit]
         lines = [f"{source.name} at revision {source.commit}" for source in pinned]
-        return lines if self.dataset is None else [*lines, self.dataset.summary]
+        return [*lines, *self.task.notes()]
 
     def preview(self) -> str:
         """The notes, the length of the run, and a few examples as the model will see them."""
-        recipe, lines = self.recipe, self.notes()
-        if self.dataset is None:
-            summary, examples = describe_folder(recipe.data, recipe.seed, recipe.eval_fraction)
-            lines.append(summary)
-        else:
-            examples = self.dataset._preview()
-        lines.append(f"steps: {self.steps:,}, at a peak rate of {recipe.peak_rate:g}")
-        return "\n".join([*lines, "", examples])
+        notes, examples = self.task.preview()
+        length = f"steps: {self.steps:,}, at a peak rate of {self.recipe.peak_rate:g}"
+        return "\n".join([*self.notes(), *notes, length, "", examples])
 
     def run(self, dtype: str) -> None:
         """Train, computing in `dtype`, and save the model."""
-        recipe, out = self.recipe, self.recipe.out
+        recipe, out, processor = self.recipe, self.recipe.out, self.task.processor
         assert out is not None
         # Under LoRA the weights only take part in computing, so they need no more bits than that.
         model = self._load(dtype=dtype, param_dtype=dtype if recipe.has_adapters else "float32")
@@ -101,56 +86,19 @@ class Job:
 
         with opened(out, resume=True), _noting_the_run_is_kept():
             if recipe.has_adapters:
-                brojax.save_lora(
-                    model, out / ADAPTER, base_model=recipe.model, processor=self.processor
-                )
+                brojax.save_lora(model, out / ADAPTER, base_model=recipe.model, processor=processor)
                 if recipe.int8 or not self.on_cpu:  # Merge into the weights before any rounding.
                     del model
                     model = self._load_again(stamp, out / ADAPTER)
                 brojax.merge_lora(model)
-            brojax.save(model, out, dtype=recipe.save_dtype, processor=self.processor)
+            brojax.save(model, out, dtype=recipe.save_dtype, processor=processor)
 
-    def _targets(self, outline: Any) -> Any:
+    def _targets(self, outline: Any, frozen: str | None) -> Any:
         """Those that were asked for, which have to match, less the layers of a frozen encoder."""
         asked = self.recipe.lora_targets
-        frozen = ("vision_encoder.", "visual.") if self.part else ()
-        layers = {n: x for n, x in adaptable_layers(outline).items() if not n.startswith(frozen)}
+        layers = {n: x for n, x in adaptable_layers(outline).items() if n.split(".")[0] != frozen}
         chosen = chosen_layers(outline, layers, asked, "--lora-targets")
         return list(chosen) if frozen else asked
-
-    def _load_processor(self) -> Any:
-        recipe = self.recipe
-        processor = brojax.load_processor(
-            self.base.name,
-            revision=self.base.commit,
-            max_pixels=recipe.max_pixels,
-            chat_template=recipe.chat_template,
-            chat_template_kwargs=recipe.chat_template_kwargs,
-            adapter=self.adapter.folder if self.adapter else None,
-        )
-        if recipe.add_token:
-            processor._add_tokens(list(recipe.add_token))
-        return processor
-
-    def _load_dataset(self, outline: Any) -> Any:
-        recipe, usual = self.recipe, 512 if self.on_cpu else 2048
-        seq_len = recipe.seq_len or min(usual, outline.config.context_length)
-        return brojax.load_dataset(
-            recipe.data,
-            self.processor,
-            outline,
-            seq_len=seq_len,
-            chat=recipe.chat,
-            **self._batching(),
-        )
-
-    def _batching(self) -> dict[str, Any]:
-        recipe = self.recipe
-        return {
-            "batch_size": recipe.rows,
-            "seed": recipe.seed,
-            "eval_fraction": recipe.eval_fraction,
-        }
 
     def _load(self, **types: Any) -> Any:
         name, commit, _ = self.base
@@ -165,23 +113,12 @@ class Job:
         elif recipe.lora_rank:
             rank, alpha, rngs = recipe.lora_rank, recipe.lora_alpha, nnx.Rngs(recipe.seed)
             brojax.add_lora(model, rank=rank, alpha=alpha, rngs=rngs, targets=self.targets)
-        self._grow(model)
-
-    def _grow(self, model: Any) -> None:
-        if not self.is_sam and (self.recipe.add_token or self.adapter):
-            brojax.grow_vocabulary(model, self.processor)
+        self.task.fit(model)
 
     def _train(self, model: Any, out: Path) -> None:
-        recipe = self.recipe
-        if self.dataset is None:
-            options = self._batching() | {"freeze_vision": recipe.freeze_vision}
-            task = brojax.sam_job(model, recipe.data, **options)
-        else:
-            task = {"data": self.dataset, "eval_data": self.dataset.held_out}
-            if recipe.freeze_vision:
-                task["trainable"] = nnx.Not(nnx.PathContains("visual"))
+        recipe, task = self.recipe, self.task.arguments(model)
         data, eval_data, accumulate = task.pop("data"), task.pop("eval_data"), recipe.accumulate
-        remat = (self.is_sam or not self.on_cpu) if recipe.remat is None else recipe.remat
+        remat = self.task.remat if recipe.remat is None else recipe.remat
         task |= {"mesh": recipe.mesh, "accumulate": accumulate, "remat": remat}
         records = brojax.train(
             model,

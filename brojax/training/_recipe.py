@@ -85,6 +85,10 @@ class Recipe:
         return self.batch_size or (self.mesh.size if self.mesh else 1)
 
     @property
+    def batching(self) -> dict[str, Any]:
+        return {"batch_size": self.rows, "seed": self.seed, "eval_fraction": self.eval_fraction}
+
+    @property
     def peak_rate(self) -> float:
         usual = _LEARNING_RATES[self.optimizer] * (10 if self.has_adapters else 1)
         return usual if self.lr is None else self.lr

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from brojax.data._mask_files import find_pairs, read_labels
+from brojax.vision._mask_files import find_pairs, read_labels
 from tests.models.sam.tiny import write_masks
 
 LABELS = np.zeros((32, 48), np.uint8)

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import brojax
-from brojax.data._image_budget import frame_size
-from brojax.data._image_settings import video_settings
 from brojax.data._tokenizer_files import import_transformers
+from brojax.vision._image_budget import frame_size
+from brojax.vision._image_settings import video_settings
 from tests.models.qwen_vl.support import (
     PREPROCESSOR,
     VISION_TEMPLATE,

@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 import brojax
-from brojax.data._image_budget import frame_size
 from brojax.models._settings import Settings
 from brojax.models.qwen_vl._vision_config import VisionConfig
+from brojax.vision._image_budget import frame_size
 from tests.data.support import BASE, END, TEMPLATES, chat, write_base_tokenizer
 from tests.tiny import tiny_model
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from brojax.data._images import read_image
-from brojax.data._mask_files import Pair, read_labels
-from brojax.data._sam_processor import SamProcessor
 from brojax.data._share import OwnRows, Shareable
 from brojax.models.sam._prompts import ABSENT, BOTTOM_RIGHT, FOREGROUND, TOP_LEFT
+from brojax.vision._mask_files import Pair, read_labels
+from brojax.vision._sam_processor import SamProcessor
 
 Batch = dict[str, np.ndarray]
 

@@ -8,9 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from brojax.data._images import image_size
-from brojax.data._media_parts import Part, local, source_of
+from brojax.data._media_parts import local
 from brojax.models.qwen_vl._vision_config import VisionConfig
 from brojax.ops._checks import Checks
+
+Part = dict[str, str]  # Of a message.
 
 
 class Video(NamedTuple):
@@ -46,9 +48,8 @@ class Video(NamedTuple):
         return [len(self.pixels) // config.patches_per_cell // runs] * runs
 
 
-def frames_of(part: Part) -> tuple[list[Any], float]:
+def frames_of(frames: Any, fps: float) -> tuple[list[Any], float]:
     """A video part's frames, and how many of them make a second."""
-    frames, fps = source_of(part), part.get("fps", 2.0)
     if frames is None or isinstance(frames, str | os.PathLike) or not len(frames):
         raise ValueError("a video needs to be its frames: a list of images, or an array of them")
     Checks("the video").require(0 < fps < math.inf, "fps", f"is {fps}", "to be above 0")

@@ -7,20 +7,21 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
+from brojax.checkpoint._companions import Processor
 from brojax.checkpoint._folder import CONFIG, read_companions, read_json
-from brojax.data._image_settings import NEWER, OLDER, Files, image_settings, with_settings_of
 from brojax.data._images import ImageSource, read_image
 from brojax.models._settings import Settings
 from brojax.models.sam import Sam
 from brojax.models.sam._config import EncoderConfig
 from brojax.models.sam._inputs import check_inside, stack_prompts
 from brojax.ops._checks import Checks
+from brojax.vision._image_settings import NEWER, OLDER, Files, image_settings, with_settings_of
 
 MAX_IMAGE_SIZE = 4096
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 
 
-class SamProcessor:
+class SamProcessor(Processor):
     """Scales an image's longer side to `image_size`, and pads its bottom or right to a square."""
 
     def __init__(self, config: EncoderConfig, files: Files, image_size: int | None = None) -> None:

@@ -8,33 +8,31 @@ from typing import Any
 import numpy as np
 
 from brojax.checkpoint._companions import Files
-from brojax.data._image_budget import frame_size, image_areas, with_budget
-from brojax.data._image_settings import OLDER, image_settings, video_settings, with_settings_of
+from brojax.checkpoint._folder import CONFIG, read_json
+from brojax.data._fields import Fields
 from brojax.data._images import ImageSource, image_size, read_image
-from brojax.data._media_parts import Part, local, name_of, replace_parts, source_of
+from brojax.data._media_parts import local, name_of, take_kind, take_source
 from brojax.data._processor import Conversation, TextProcessor, as_batch
 from brojax.data._tokenizer_files import import_transformers
-from brojax.data._video import Video, frames_of, video_arrays
 from brojax.models._settings import Settings
-from brojax.models.qwen_vl._config import QwenVLConfig
+from brojax.models.qwen_vl._config import read_config
 from brojax.ops._checks import Checks
+from brojax.vision._image_budget import frame_size, image_areas, with_budget
+from brojax.vision._image_settings import OLDER, image_settings, video_settings, with_settings_of
+from brojax.vision._video import Part, Video, frames_of, video_arrays
 
-IMAGE_MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 MOST_ELONGATED = 200  # The long side over the short one.
 
 
 class VisionProcessor(TextProcessor):
     """Also resizes images, cuts them into patches, and gives each its run of placeholders."""
 
-    def __init__(
-        self, folder: Path, config: QwenVLConfig, min_pixels: int | None, max_pixels: int | None
-    ) -> None:
-        check = Checks("load_processor")
-        check.positive("min_pixels", min_pixels)
-        check.at_least("max_pixels", max_pixels, min_pixels or 1)
+    _image_marker = "<|vision_start|><|image_pad|><|vision_end|>"
+
+    def __init__(self, folder: Path) -> None:
+        config = read_config(Settings(read_json(folder / CONFIG)))
         super().__init__(folder)
         self._folder, self._config = folder, config
-        self._files = with_budget(self._files, min_pixels, max_pixels, config.vision)
         self._image_token_id, self._video_token_id = config.image_token_id, config.video_token_id
 
     def __call__(
@@ -65,18 +63,22 @@ class VisionProcessor(TextProcessor):
         in_messages: list[Any] = []
         videos: list[Video] = []
 
-        def take_out(kind: str, part: Part) -> list[Part]:
+        def without_media(part: Any) -> list[Part]:
+            kind, content = _read_part(part)
             if kind == "video":
-                videos.append(self._video(*frames_of(part)))
+                videos.append(self._video(*frames_of(content, part.get("fps", 2.0))))
                 return videos[-1].parts(vision)
             if kind == "image":
-                in_messages.append(source_of(part))
+                in_messages.append(content)
                 return [{"type": "image"}]
-            return [{"type": "text", "text": part["text"]}]  # A template knows a part by its keys.
+            return [{"type": "text", "text": content}]  # A template knows a part by its keys.
 
-        chats = (
-            None if messages is None else [replace_parts(c, take_out) for c in as_batch(messages)]
-        )
+        def replaced(message: Mapping[str, Any]) -> Mapping[str, Any]:
+            if not isinstance(parts := message.get("content"), list | tuple):
+                return message
+            return {**message, "content": [new for old in parts for new in without_media(old)]}
+
+        chats = None if messages is None else [list(map(replaced, c)) for c in as_batch(messages)]
         sources = _fill_places(in_messages, list(map(local, listed)))
         arrays = super().__call__(
             text,
@@ -88,6 +90,12 @@ class VisionProcessor(TextProcessor):
         rows = self._expanded(rows, "image", self._image_lengths(sources))
         rows = self._expanded(rows, "video", [n for video in videos for n in video.lengths(vision)])
         return self._pad(rows) | self._image_arrays(sources) | video_arrays(videos, vision)
+
+    def _set_image_budget(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        check = Checks("load_processor")
+        check.positive("min_pixels", min_pixels)
+        check.at_least("max_pixels", max_pixels, min_pixels or 1)
+        self._files = with_budget(self._files, min_pixels, max_pixels, self._config.vision)
 
     def _saved_files(self, files: Mapping[str, bytes]) -> Files:
         return with_settings_of(super()._saved_files(files), self._files)
@@ -148,6 +156,23 @@ class VisionProcessor(TextProcessor):
         repeats[marks] = counts
         row_repeats = np.split(repeats, np.cumsum([len(row) for row in rows[:-1]], dtype=int))
         return list(map(np.repeat, rows, row_repeats))
+
+
+def _read_part(given: Any) -> tuple[str, Any]:
+    """`text`, `image` or `video`, and the text or the source."""
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"a message's content holds a {type(given).__name__}; it needs parts such as "
+            '{"type": "text", "text": ...} and {"type": "image", "image": ...}'
+        )
+    kind, _ = take_kind(part := Fields(given, "a part of a message"))
+    if kind in ("image", "video"):
+        return kind, local(take_source(part, kind))
+    if kind != "text":
+        raise ValueError(f"a part of a message has the type {kind}; it needs text, image or video")
+    if not isinstance(part.get("text"), str):
+        raise ValueError('a text part of a message needs a string under "text"')
+    return kind, part["text"]
 
 
 def _checked_size(image: ImageSource) -> tuple[int, int]:

@@ -14,15 +14,17 @@ from rich.progress import track
 from brojax._disk import local_path
 from brojax.checkpoint._folder import Source
 from brojax.data._images import read_image
-from brojax.data._mask_batches import HeldOutBatches, TrainingBatches
-from brojax.data._mask_files import Pair, find_pairs, match_files, read_labels
-from brojax.data._sam_processor import SamProcessor
 from brojax.data._summary import counted
 from brojax.models.sam import Sam
 from brojax.ops._checks import Checks
 from brojax.sharding._hosts import is_first, to_host
+from brojax.training._recipe import Recipe
+from brojax.vision._mask_batches import HeldOutBatches, TrainingBatches
+from brojax.vision._mask_files import Pair, find_pairs, match_files, read_labels
+from brojax.vision._sam_processor import SamProcessor
 
 _EXAMPLES = 5
+_FOR_TEXT = ("seq_len", "max_pixels", "chat_template", "chat_template_kwargs", "add_token")
 _encode = jax.jit(Sam.get_image_embeddings)
 
 
@@ -77,7 +79,33 @@ def sam_job(
     }
 
 
-def describe_folder(folder: Path, seed: int, eval_fraction: float) -> tuple[str, str]:
+class SamTask:
+    """`sam_job` as a task of `brojax finetune`."""
+
+    processor, batches, remat = None, None, True
+
+    def __init__(self, recipe: Recipe, *_: Any) -> None:
+        recipe.refuse(_FOR_TEXT, "does not apply to SAM")
+        if not recipe.chat:
+            raise ValueError("--no-chat does not apply to SAM")
+        match_files(recipe.data)
+        self.recipe = recipe
+
+    def notes(self) -> list[str]:
+        return []
+
+    def preview(self) -> tuple[list[str], str]:
+        return _describe(self.recipe.data, self.recipe.seed, self.recipe.eval_fraction)
+
+    def fit(self, model: Sam) -> None:
+        """Any SAM takes any images."""
+
+    def arguments(self, model: Sam) -> dict[str, Any]:
+        recipe = self.recipe
+        return sam_job(model, recipe.data, **recipe.batching, freeze_vision=recipe.freeze_vision)
+
+
+def _describe(folder: Path, seed: int, eval_fraction: float) -> tuple[list[str], str]:
     """The counts of the images and objects that `sam_job` would take, and a few of them."""
     pairs, matched = find_pairs(folder), match_files(folder)
     trained, held = _split(pairs, seed, eval_fraction)
@@ -95,7 +123,7 @@ def describe_folder(folder: Path, seed: int, eval_fraction: float) -> tuple[str,
         f"on {np.mean(read_labels(pair.mask) != 0):.0%} of the pixels"
         for pair in trained[:_EXAMPLES]
     )
-    return "\n".join(lines), "\n".join(examples)
+    return lines, "\n".join(examples)
 
 
 def _split(pairs: list[Pair], seed: int, eval_fraction: float) -> tuple[list[Pair], list[Pair]]:

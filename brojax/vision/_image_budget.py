@@ -8,9 +8,9 @@ from typing import Any
 
 from brojax.checkpoint._companions import Files, as_json
 from brojax.checkpoint._folder import parse_json
-from brojax.data._image_settings import NEWER, OLDER, VIDEO, image_settings, video_settings
 from brojax.models._settings import Settings
 from brojax.models.qwen_vl._vision_config import VisionConfig
+from brojax.vision._image_settings import NEWER, OLDER, VIDEO, image_settings, video_settings
 
 # What transformers assumes where the settings name no range of areas.
 _IMAGE_AREAS = 56 * 56, 28 * 28 * 1280
