@@ -6,8 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from brojax.adapters._tables import HEAD
-from brojax.models._language_model import LanguageModel
+from brojax.models._language_model import HEAD, LanguageModel
 from brojax.nn._experts import MixtureOfExperts
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._linear import Embed, Linear

@@ -12,8 +12,8 @@ from flax import nnx
 
 from brojax.adapters._frozen import freeze, freeze_as_changed, own_weights, release, trains_in_full
 from brojax.adapters._layers import EMBEDDINGS, adaptable_layers, chosen_layers, replace_layers
-from brojax.adapters._tables import EMBEDDING, HEAD, untie
-from brojax.models._language_model import LanguageModel
+from brojax.adapters._tables import untie
+from brojax.models._language_model import HEAD, LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA, LoRAEmbed, LoRALinear
 from brojax.ops._checks import Checks
@@ -45,11 +45,12 @@ def add_lora(
     check.require(alpha is None or 0 < alpha < math.inf, "alpha", f"is {alpha}", "to be above 0")
 
     known = adaptable_layers(model)
+    tables = model._tables() if isinstance(model, LanguageModel) else ()
     layers = chosen_layers(model, known, targets, "add_lora")
     for name, layer in layers.items():
-        if isinstance(known[EMBEDDING] if layer is None else layer, LoRA):
+        if isinstance(known[tables[0]] if layer is None else layer, LoRA):
             raise ValueError(f"add_lora: {name} has an adapter already")
-    if isinstance(model, LanguageModel) and layers.keys() & {EMBEDDING, HEAD}:
+    if isinstance(model, LanguageModel) and layers.keys() & tables:
         untie(model)  # As in PEFT, an adapter on one of the two leaves the other alone.
         layers |= {HEAD: model.lm_head} if HEAD in layers else {}
 

@@ -22,7 +22,7 @@ from brojax.adapters._peft_format import (
     named_weights,
     namings,
 )
-from brojax.adapters._tables import HEAD, untie
+from brojax.adapters._tables import untie
 from brojax.checkpoint._atomic import complete_replacement, replacing_files
 from brojax.checkpoint._companions import (
     Files,
@@ -38,7 +38,7 @@ from brojax.checkpoint._companions import (
 from brojax.checkpoint._folder import ADAPTER_CONFIG, CONFIG, Source, companion_files
 from brojax.checkpoint._names import Weight
 from brojax.checkpoint._tensors import write_tensors
-from brojax.models._language_model import LanguageModel
+from brojax.models._language_model import HEAD, LanguageModel
 from brojax.models._pretrained import Origin
 from brojax.models._registry import entry_for
 from brojax.nn._int8 import Int8Linear
@@ -58,7 +58,7 @@ def save_lora(
         base_model: the hub id or folder at which PEFT's `AutoPeftModel` classes look for the rest.
         processor: written too, as it is now. By default only a tokenizer that has changed is.
     """
-    if isinstance(model, LanguageModel) and isinstance(model.model.embed_tokens, LoRA):
+    if isinstance(model, LanguageModel) and isinstance(model.get_input_embeddings(), LoRA):
         untie(model := nnx.clone(model))
     prefixes, origin = namings(model)[0], origin_with(model, processor)
     adapters = {layer_name(p, prefixes): a for p, a in adapters_of(model, "save_lora").items()}

@@ -26,7 +26,7 @@ from brojax.adapters._peft_format import (
     read_config,
     trained_tokens,
 )
-from brojax.adapters._tables import EMBEDDING, HEAD, assign, resize, untie
+from brojax.adapters._tables import assign, resize, untie
 from brojax.checkpoint._companions import TOKENIZERS, adopt, laid_over
 from brojax.checkpoint._folder import (
     ADAPTER_CONFIG,
@@ -39,7 +39,7 @@ from brojax.checkpoint._folder import (
 )
 from brojax.checkpoint._names import region
 from brojax.checkpoint._tensors import Stored, read_headers, require_same_tensors
-from brojax.models._language_model import LanguageModel
+from brojax.models._language_model import HEAD, LanguageModel
 from brojax.models._pretrained import Pretrained
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA
@@ -85,7 +85,8 @@ class _Adapter:
         self.names = {path: layer_name(path, self.prefixes) for path in self.layers}
         self.adapted = [path for path in self.layers if set(self._factors(path)) & {*self.stored}]
         is_text = isinstance(model, LanguageModel)
-        self.tables = [f"{self.names[path]}.weight" for path in (EMBEDDING, HEAD) if is_text]
+        self.table_paths = model._tables() if is_text else ()
+        self.tables = [f"{self.names[path]}.weight" for path in self.table_paths]
         sizes = [self.stored[name].shape[:1] for name in self.tables if name in self.stored]
         self.rows = max(sum(sizes, ()), default=model.config.vocab_size if is_text else 0)
 
@@ -94,7 +95,7 @@ class _Adapter:
         may_hold: dict[str, Any] = dict(t for w in weights.values() for t in w.templates())
         may_hold |= {f"{self.names[p]}.weight": _floats(*self._shape(p)[::-1]) for p in self._int8}
         for name in self.tables:
-            may_hold[name] = _floats(self.rows, self.model.config.hidden_size)
+            may_hold[name] = _floats(self.rows, self.model.get_input_embeddings().features)
         promised = {name for name in weights if is_saved_module(self.config, name)}
         expected = {name: may_hold[name] for name in promised | (may_hold.keys() & self.stored)}
         for path in self.adapted:
@@ -179,7 +180,7 @@ class _Adapter:
                 self.stored = dict.fromkeys(self.tables, self.stored[name]) | self.stored
         embedding, head = map(self.stored.get, self.tables)
         token_ids = {ids for _, ids in self._token_rows().values()}
-        if {EMBEDDING, HEAD} & {*self.adapted} or len(token_ids) > 1:
+        if {*self.table_paths} & {*self.adapted} or len(token_ids) > 1:
             return False
         if embedding is None or head is None or embedding is head:
             return embedding is head
@@ -207,9 +208,9 @@ class _Adapter:
 
     def _shape(self, path: str) -> tuple[int, ...]:
         """Of a layer's weight once the adapter is in, with the inputs before the outputs."""
-        if self.tables and path in (EMBEDDING, HEAD):
-            shape = self.rows, self.model.config.hidden_size
-            return shape if path == EMBEDDING else shape[::-1]
+        if path in self.table_paths:
+            shape = self.rows, self.model.get_input_embeddings().features
+            return shape[::-1] if path == HEAD else shape
         layer = self.layers[path]
         return (layer.int8_kernel if isinstance(layer, Int8Linear) else adapted_weight(layer)).shape
 

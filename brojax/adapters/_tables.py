@@ -9,20 +9,18 @@ import jax
 import numpy as np
 from flax import nnx
 
-from brojax.models._language_model import LanguageModel
+from brojax.models._language_model import HEAD, LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA, LoRALinear
 from brojax.sharding import weight_sharding
 from brojax.sharding._hosts import to_host
-
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
 def untie(model: Any) -> None:
     """Give a tied head a copy of the embedding. The config says so once adapters are merged."""
     if model.lm_head is not None:
         return
-    layer = model.model.embed_tokens
+    layer = model.get_input_embeddings()
     table = getattr(layer, "base", layer).embedding
     model._untie(f"{HEAD}.weight")
     head: Any = model.lm_head
@@ -48,7 +46,7 @@ def resize(model: LanguageModel, size: int, new_ids: range) -> None:
     elif isinstance(model.lm_head, LoRA) and isinstance(model.lm_head.base, Int8Linear):
         model.lm_head.base = model.lm_head.base._as_float()
     for layer, names, count, axis in (
-        (model.model.embed_tokens, ("embedding", "lora_a"), "num_embeddings", 0),
+        (model.get_input_embeddings(), ("embedding", "lora_a"), "num_embeddings", 0),
         (model.lm_head, ("kernel", "bias", "lora_b"), "out_features", -1),
     ):
         if layer is None:

@@ -26,7 +26,7 @@ def grow_vocabulary(model: nnx.Module, processor: Any) -> None:
     if needed <= known:
         return
     resize(model, max(rows, needed), range(max(known, model._origin.rows_in_use), needed))
-    for layer in (model.model.embed_tokens, model.lm_head):
+    for layer in (model.get_input_embeddings(), model.lm_head):
         for weight in own_weights(layer).values() if layer is not None else ():
             (freeze_as_changed if isinstance(layer, LoRA) else keep_training)(weight)
     adopt(model, files, processor)

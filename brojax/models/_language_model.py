@@ -132,9 +132,11 @@ class LanguageModel(Backbone):
             piece = {name: array[:, start : start + width] for name, array in batch.items()}
             yield self.prepare(**piece, pad_to=width)
 
-    def _embedding_path(self) -> str:
+    def _tables(self) -> tuple[str, str]:
+        """The paths of the embedding and the head."""
         layer = self.get_input_embeddings()
-        return next(".".join(map(str, at)) for at, held in nnx.iter_modules(self) if held is layer)
+        path = next(path for path, module in nnx.iter_modules(self) if module is layer)
+        return ".".join(map(str, path)), HEAD
 
     def _check_built(self) -> None:
         super()._check_built()
@@ -157,9 +159,8 @@ class LanguageModel(Backbone):
                     config[key] = value
 
     def _aliases(self) -> dict[str, str]:
-        if self.lm_head is not None:
-            return {}
-        return {f"{HEAD}.weight": f"{self._embedding_path()}.weight"}
+        embedding, head = self._tables()
+        return {f"{head}.weight": f"{embedding}.weight"} if self.lm_head is None else {}
 
     def _untie(self, alias: str) -> None:
         layer = self.get_input_embeddings()
