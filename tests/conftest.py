@@ -1,4 +1,5 @@
 import os
+import types
 
 import jax
 import pytest
@@ -50,6 +51,31 @@ def private_compilation_cache(tmp_path_factory):
     """Keeps the commands out of the user's cache."""
     os.environ.setdefault("HF_HOME", HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def attach(monkeypatch):
+    """Makes JAX report a card as this machine's default device."""
+    real = jax.local_devices
+
+    def attach(name, capability):
+        card = types.SimpleNamespace(
+            platform="gpu",
+            device_kind=name,
+            compute_capability=capability,
+            core_count=78,
+            shared_memory_per_block_optin=100 * 1024,
+            local_hardware_id=0,
+        )
+        jax.clear_caches()
+        monkeypatch.setattr(
+            jax,
+            "local_devices",
+            lambda backend=None: real(backend="cpu") if backend == "cpu" else [card],
+        )
+
+    yield attach
+    jax.clear_caches()
 
 
 def pytest_ignore_collect(collection_path, config):

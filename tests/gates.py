@@ -13,8 +13,8 @@ from collections.abc import Callable
 import jax
 import pytest
 
-from brojax import _compat
 from brojax.pallas._stand_in import interpreted_kernel, stand_in
+from tests import cards, jax_internals
 from tests.emulator.stand_in import emulated_kernel, launches
 
 
@@ -32,14 +32,14 @@ def _interpreter():
     try:
         with (
             stand_in(interpreted_kernel),
-            _compat.interpreter_in_lockstep(),
-            _compat.quick_io_callbacks(),
+            jax_internals.interpreter_in_lockstep(),
+            jax_internals.quick_io_callbacks(),
             contextlib.redirect_stdout(report),
         ):
             yield
             jax.effects_barrier()
     except Exception as error:
-        _compat.reset_interpreter()
+        jax_internals.reset_interpreter()
         if "RACE DETECTED" not in str(error):
             raise
         report.write(str(error))
@@ -86,8 +86,11 @@ def ways(*chosen):
 every_way, compiled_ways = ways(interpret, emulate, on_a_card), ways(emulate, on_a_card)
 
 
-def lower(function, *operands):
-    """Lower for CUDA, and return the names of the kernels that the program holds."""
-    with _compat.lowered_kernels() as kernels:
+def lower(function, *operands, mesh=None):
+    """Lower an H100's program, or that of a `cards.mesh_of_cards`, and name the kernels in it."""
+    with (
+        jax.sharding.use_abstract_mesh(cards.mesh_of_cards() if mesh is None else mesh),
+        jax_internals.lowered_kernels() as kernels,
+    ):
         jax.jit(lambda *x: function(*x)).trace(*operands).lower(lowering_platforms=("cuda",))
     return [name for name, *_ in kernels]

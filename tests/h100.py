@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from brojax import _compat
+from tests import jax_internals
 from tests.pallas.structure import Structure, structures
 
 H100 = """
@@ -79,7 +79,7 @@ def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):
     )
     # Mosaic takes its architecture from the default device.
     with jax.default_device(mesh.devices.flat[0]):
-        with _compat.lowered_kernels() as lowered:
+        with jax_internals.lowered_kernels() as lowered:
             traced = jax.jit(lambda *x: function(*x), keep_unused=True).trace(*operands)
             program = traced.lower()
         with _compiler_output() as output:
@@ -130,7 +130,7 @@ def _compiler_output():
     with tempfile.TemporaryFile("w+") as file:
         with (
             mock.patch.dict(os.environ, dumps),
-            _compat.without_compilation_cache(),
+            jax_internals.without_compilation_cache(),
             _redirected(1, file),
             _redirected(2, file),
         ):

@@ -47,6 +47,8 @@ def joined_hosts(
 def _join(detect: bool, coordinator: str | None, count: int | None, index: int | None) -> None:
     import jax
 
+    from brojax._target import target
+
     if not detect and None in (coordinator, count, index):
         raise ValueError("--coordinator, --num-hosts and --host-id go together; pass all three")
     if coordinator is not None and not re.fullmatch(r"[^/\s]+:\d{1,5}", coordinator):
@@ -68,7 +70,7 @@ def _join(detect: bool, coordinator: str | None, count: int | None, index: int |
             f"--distributed found no cluster ({error}); pass --coordinator, --num-hosts and "
             "--host-id instead"
         ) from None
-    if jax.default_backend() == "cpu":
+    if target().is_cpu:
         # There, a program from the cache can deadlock with the same one freshly compiled.
         jax.config.update("jax_enable_compilation_cache", False)
 
@@ -77,6 +79,8 @@ def parse_mesh(text: str | None) -> Any:
     """The mesh that `--mesh` names. Several hosts without one split the weights over everything."""
     import jax
     import numpy as np
+
+    from brojax._target import target
 
     devices, several_hosts = jax.devices(), jax.process_count() > 1
     if text is None and not several_hosts:
@@ -93,7 +97,7 @@ def parse_mesh(text: str | None) -> Any:
     if several_hosts and size < len(devices):
         raise ValueError(f"--mesh takes {size} devices; it needs all {len(devices)} of the hosts'")
     automatic = (jax.sharding.AxisType.Auto,) * 2
-    if jax.default_backend() == "tpu":
+    if target().platform == "tpu":
         return jax.make_mesh(shape, names, automatic)
     # make_mesh refuses GPUs of several hosts. In this order, fsdp stays within a host if it can.
     return jax.sharding.Mesh(np.reshape(devices[:size], shape), names, automatic)

@@ -10,12 +10,17 @@ def doctor() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The trials run elsewhere.
     import jax
 
+    from brojax._target import target
     from brojax.ops import _implementation
     from brojax.ops._self_check import _trials, _verdict
+    from brojax.pallas._cards import cards_in_words
 
     print(f"JAX {jax.__version__} on {jax.device_count()} x {jax.local_devices()[0].device_kind}")
-    if not _implementation.has_a_card():
-        reason = _implementation.machine_obstacle() or "needs a Hopper GPU (H100 or H200)"
+    if card := target().card:
+        sizes = f"{card.multiprocessors} multiprocessors, {card.shared_memory // 1024} KiB"
+        print(f"sm_{card.generation}, {sizes} of shared memory for a block")
+    if not _implementation.card_to_check():
+        reason = _implementation.card_obstacle() or f"needs {cards_in_words()}"
         print(f"Pallas {reason}. Every op runs on XLA here, so there is no kernel to check.")
         return
     if fault := _verdict.compiler_fault():

@@ -18,16 +18,16 @@ def runtime() -> Iterator[str]:
     """Cache compiled programs on disk, settle which kernels run, and yield the compute type."""
     import jax
 
-    from brojax.ops._implementation import has_a_card
+    from brojax._target import target
     from brojax.ops._self_check._verdict import sound_families
 
     # Only host 0 would fill its cache, and on GPUs the others would wait for it to compile.
     if jax.config.jax_compilation_cache_dir is None and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    kernels = sound_families(has_a_card())
+    kernels = sound_families()
     implementation = f"pallas for {' and '.join(kernels)}" if kernels else "xla implementation"
-    dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    dtype = "float32" if target().is_cpu else "bfloat16"
     note(f"{jax.local_devices()[0].device_kind}, {dtype}, {implementation}")
     yield dtype
 

@@ -11,28 +11,25 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Real
 
+from brojax._target import target
 from brojax.ops._vjp import widen
 
 _STRIPS = 8  # Runs of memory that a core reads at once. 4 and 16 are slower.
 
 
-def in_use() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def stored(x: Array) -> Array:
     """Compute x once and as it is shaped, and not again inside each of its uses."""
-    return lax.optimization_barrier(x) if in_use() else x
+    return lax.optimization_barrier(x) if target().is_cpu else x
 
 
 def cast_late(x: Array, w: Array) -> tuple[Array, Array]:
     """Both, such that w cannot be cast to the dtype of x before x exists."""
-    return lax.optimization_barrier((x, w)) if in_use() and w.dtype != x.dtype else (x, w)
+    return lax.optimization_barrier((x, w)) if target().is_cpu and w.dtype != x.dtype else (x, w)
 
 
 def remade_late(x: Array, g: Array) -> tuple[Array, Array]:
     """Both, such that x waits for g. If x is cheap to make, as by a norm, its source is held."""
-    if not in_use():
+    if not target().is_cpu:
         return x, g
     arrived, g = lax.optimization_barrier((True, g))
     return jnp.where(arrived, x, 0), g
@@ -41,7 +38,7 @@ def remade_late(x: Array, g: Array) -> tuple[Array, Array]:
 def row_blocks(x: Array, w: Array) -> int:
     """Into how many parts to cut the rows of `x @ w`. XLA is slower on many rows at once."""
     # Rows that are split between devices would have to move to make the blocks.
-    if not (in_use() and jax.device_count() == 1 and w.ndim == 2 and w.size >= 2**19):
+    if not (target().is_cpu and target().devices == 1 and w.ndim == 2 and w.size >= 2**19):
         return 1
     return min(x.size // len(w) // 512, 16) if isinstance(x.size, int) else 1  # Or symbolic.
 
@@ -49,7 +46,7 @@ def row_blocks(x: Array, w: Array) -> int:
 def is_decoding(x: Array, w: Array) -> bool:
     """Whether x is one token of one sequence, so that reading w is all that `x @ w` costs."""
     one_token = x.shape[:-1] == (1, 1) and x.shape[-1] % _STRIPS == 0 and x.dtype == jnp.float32
-    return in_use() and one_token and w.size >= 2**16
+    return target().is_cpu and one_token and w.size >= 2**16
 
 
 @jax.custom_batching.custom_vmap

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from brojax._target import target
 from brojax.ops._vjp import define_op
 from brojax.sharding import per_shard, vary_like
 
@@ -34,7 +35,7 @@ def routed_experts(
 
     def local(x: Array, chosen: Array, shares: Array, *weights: Array) -> Array:
         tokens = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, shares))
-        tiling = choose_tiling(chosen.size, len(down), on_cpu=_on_cpu())
+        tiling = choose_tiling(chosen.size, len(down))
         return _routed(*tokens, *weights, tiling=tiling).reshape(x.shape)
 
     # Each device sorts its own tokens: sorting them all together would gather the batch.
@@ -48,19 +49,15 @@ class Tiling(NamedTuple):
     group: int  # Tiles in one step of the loop.
 
 
-def choose_tiling(pairs: int, experts: int, *, on_cpu: bool) -> Tiling:
+def choose_tiling(pairs: int, experts: int) -> Tiling:
     """A tile holds a little more than an expert's mean run, since each copies its weights.
 
     A CPU takes one tile while it is in the cache. Only many at once fill an accelerator.
     """
-    unit, most, group = (8, 256, 1) if on_cpu else (32, 512, 32)
+    unit, most, group = (8, 256, 1) if target().is_cpu else (32, 512, 32)
     if 2 * pairs <= experts:  # Decoding: few pairs share an expert, so each fetches its own.
         return Tiling(1, group)
     return Tiling(min(unit * math.ceil(1.25 * pairs / experts / unit), most), group)
-
-
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 class _Plan(NamedTuple):

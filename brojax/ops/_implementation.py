@@ -1,9 +1,10 @@
-"""Chooses between an op's Pallas kernel and its XLA path."""
+"""Chooses a row from an op's table of backends: a family of Pallas kernels, or XLA."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 from jax import lax
@@ -11,12 +12,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from brojax import _compat
+from brojax._target import attached_cards, target
 from brojax.ops._checks import Checks
+from brojax.pallas._cards import INSTRUCTION_SETS, InstructionSet, cards_in_words, kernel_card
 from brojax.pallas._stand_in import stand_in
 from brojax.sharding import vary_like
 
 Implementation = Literal["pallas", "xla"]
-Result = TypeVar("Result")
 
 _NAMES = (*get_args(Implementation), None)
 _preference = jax.make_user_context(default_value=None)
@@ -39,7 +41,19 @@ def verified_implementation() -> Implementation:
     """
     from brojax.ops._self_check._trials import TRIALS
 
-    return "pallas" if has_a_card() and not any([*map(_fault, TRIALS)]) else "xla"
+    return "pallas" if card_to_check() and not any([*map(_fault, TRIALS)]) else "xla"
+
+
+class Backend(NamedTuple):
+    """One way to compute an op. All rows of a table take and return the same shapes and dtypes.
+
+    A table lists the kernels, the most preferred first, and ends with XLA, which serves any call.
+    """
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    instructions: InstructionSet = InstructionSet((), "no card")  # What its kernels are written in.
+    obstacle: Callable[..., str | None] = lambda *_: None  # Why it cannot serve these operands.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,22 +61,28 @@ class Choice:
     """A settled choice. Pass it to a `custom_vjp` as an option: its backward is traced later."""
 
     op: str
-    pallas: bool
+    xla: Backend
+    kernels: Backend | None = None
     required: bool = False
     stand_in: Callable[..., Any] | None = None
 
-    def run(
-        self, *operands: Any, pallas: Callable[..., Result], xla: Callable[..., Result]
-    ) -> Result:
-        """Call one of two functions whose results have the same shapes and dtypes."""
-        if not self.pallas:
-            return xla(*operands)
+    def forward(self, *operands: Any, **options: Any) -> Any:
+        return self._run(lambda row: functools.partial(row.forward, **options), operands)
 
-        def on_a_gpu(*operands: Any) -> Result:
+    def backward(self, *operands: Any, **options: Any) -> Any:
+        return self._run(lambda row: functools.partial(row.backward, **options), operands)
+
+    def _run(self, function_of: Callable[[Backend], Any], operands: tuple[Any, ...]) -> Any:
+        xla = function_of(self.xla)
+        if not self.kernels:
+            return xla(*operands)
+        pallas = function_of(self.kernels)
+
+        def on_a_gpu(*operands: Any) -> Any:
             # Inside `shard_map`, a kernel's results do not say which axes they vary over.
             return vary_like(pallas(*operands), operands)
 
-        def without_a_gpu(*operands: Any) -> Result:
+        def without_a_gpu(*operands: Any) -> Any:
             result = xla(*operands)
             if not self.required:
                 return result
@@ -71,46 +91,59 @@ class Choice:
         with stand_in(self.stand_in):
             if self.stand_in:
                 return on_a_gpu(*operands)
-            # The platform is known only when lowering, which may be for CUDA on any machine.
+            # Whatever the target, jit runs where its operands lie, and may be lowered for CUDA.
             return lax.platform_dependent(*operands, cuda=on_a_gpu, default=without_a_gpu)
 
 
 def choose(
-    op: str, family: str, requested: Implementation | None, obstacle: Callable[[], str | None]
+    op: str,
+    family: str,
+    table: Sequence[Backend],
+    requested: Implementation | None,
+    *operands: Any,
 ) -> Choice:
-    """Settle one call. `obstacle()` says why the family's kernels cannot serve it, or is None."""
+    """Settle one call, whose operands may be mere shapes. `family` names the kernels' trials."""
     Checks(op).one_of("implementation", requested, _NAMES)
-    if (requested or _preference.value or ("pallas" if has_a_card() else "xla")) == "xla":
-        return Choice(op, pallas=False)
-    reason = machine_obstacle() or obstacle()
-    # With no card here, the program is compiled for one elsewhere, and nothing can be checked.
-    fault = _fault(family) if has_a_card() and not reason else None
-    if fault and (fault.conclusive or not requested):
+    *kernels, xla = table
+    if (requested or _preference.value or ("pallas" if target().card else "xla")) == "xla":
+        return Choice(op, xla)
+    reason = card_obstacle([row.instructions for row in kernels])
+    for row in (row for row in kernels if not card_obstacle([row.instructions])):
+        if reason := row.obstacle(*operands):
+            continue
+        # With no such card here, the program is for one elsewhere, and nothing can be checked.
+        fault = _fault(family) if card_to_check() else None
+        if not fault or (requested and not fault.conclusive):
+            return Choice(op, xla, row, required=bool(requested), stand_in=stand_in.value)
         reason = f"is switched off: {fault.reason}"
-    if reason and requested:
+    if requested:
         raise NotImplementedError(f"{op}: the Pallas kernel {reason}")
-    return Choice(op, not reason, required=bool(requested), stand_in=stand_in.value)
+    return Choice(op, xla)
 
 
-def has_a_card() -> bool:
-    """Whether this machine computes on a card that the kernels are written for."""
-    return jax.local_devices()[0].platform == "gpu" and not machine_obstacle()
+def card_obstacle(offered: Sequence[InstructionSet] = INSTRUCTION_SETS) -> str | None:
+    """Why no such kernel can serve the target. A CPU is no reason: see `kernel_card`."""
+    if not _compat.HAS_PALLAS:
+        return f"needs JAX {_compat.PALLAS_JAX_VERSION} or later, and this is {jax.__version__}"
+    card = kernel_card()
+    if any(card.generation in each.generations for each in offered):
+        return None
+    return f"needs {cards_in_words(offered)}, and this is {card.name}"
+
+
+def card_to_check() -> Any:
+    """The attached device that the kernels traced here would run on, or None."""
+    if card_obstacle():
+        return None
+    # By generation, since a mesh is known by its first device, which may be another host's.
+    generation = kernel_card().generation
+    return next((d for card, d in attached_cards().items() if card.generation == generation), None)
 
 
 def _fault(family: str) -> Any:
     from brojax.ops._self_check._verdict import fault  # Its trials import every op.
 
     return fault(family)
-
-
-def machine_obstacle() -> str | None:
-    """Why no kernel can serve here. Having no GPU is no reason: the target may be elsewhere."""
-    if not _compat.HAS_PALLAS:
-        return f"needs JAX {_compat.PALLAS_JAX_VERSION} or later, and this is {jax.__version__}"
-    device = jax.local_devices()[0]
-    if device.platform == "gpu" and getattr(device, "compute_capability", None) != "9.0":
-        return f"needs a Hopper GPU (H100 or H200), and this is {device.device_kind}"
-    return None
 
 
 def _raise_when_lowered(context: Any, x: Any, *, op: str) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from brojax._target import target
 from brojax.ops._checks import Checks
 from brojax.ops._vjp import define_op
 from brojax.sharding import per_shard, vary_like
@@ -57,7 +58,7 @@ def _loss_and_gradients(
 ) -> tuple[Float[Array, " 1"], Array, Float[Array, "1 _ _"]]:
     """Of one device's rows. The loss and dw are its terms of a sum over the devices."""
     size, features = w.shape[w_axes.index("v")], x.shape[-1]
-    most_rows = 256 if jax.default_backend() == "cpu" else 2048
+    most_rows = 256 if target().is_cpu else 2048
     slices = max(-(-targets.size // most_rows), 1)
     rows = -(-targets.size // slices)
     padding = slices * rows - targets.size

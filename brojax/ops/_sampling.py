@@ -37,6 +37,13 @@ def sample_logits(
     return on_auto_axes(draw, key, logits, like=logits)
 
 
+def keep_top_k(logits: Float[Array, "*batch V"], top_k: int | None) -> Float[Array, "*batch V"]:
+    """Top-k as transformers cuts: ties stay, and a softmax of the result is renormalised."""
+    if top_k is None or top_k >= logits.shape[-1]:
+        return logits
+    return jnp.where(logits >= lax.top_k(logits, top_k)[0][..., -1:], logits, -jnp.inf)
+
+
 def _draw(key: Array, logits: Array, temperature: float, top_k: int | None, top_p: float) -> Array:
     size = logits.shape[-1]
     if temperature == 0:

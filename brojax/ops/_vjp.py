@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from brojax._target import holding, target
 from brojax.sharding import on_auto_axes, vary_like
 
 
@@ -18,7 +19,8 @@ def define_op(
 ) -> Callable[..., Any]:
     """Return `op(*operands, **options)`, a `jax.custom_vjp` that works on any mesh.
 
-    Operands are arrays, pytrees of arrays or None. Options are static.
+    Operands are arrays, pytrees of arrays or None. Options are static. Both functions are traced
+    for the target of the call, though JAX may trace them later.
 
     Args:
         forward: `forward(*operands, **options)` returns `(result, saved)`.
@@ -30,12 +32,15 @@ def define_op(
     def op(*operands: Any, **options: Any) -> Any:
         operands = jax.tree.map(jnp.asarray, operands)
         dtypes = jax.tree.map(lambda x: x.dtype, operands)
+        called_for = target()
 
         def with_saved(*operands: Any) -> tuple[Any, Any]:
-            return forward(*operands, **options)
+            with holding(called_for):
+                return forward(*operands, **options)
 
         def gradients(saved: Any, g: Any) -> tuple[Any, ...]:
-            grads = backward(saved, g, **options)
+            with holding(called_for):
+                grads = backward(saved, g, **options)
             return tuple(map(_cast, grads, dtypes))
 
         function = jax.custom_vjp(lambda *operands: with_saved(*operands)[0])

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import pytest
 
-from brojax import ops
 from tests import h100
 from tests.distributed.abstract import AbstractStep, abstract_model, exchanged
 from tests.distributed.processes import hosts, mesh_of
@@ -44,17 +43,14 @@ def test_the_80b_is_split_over_64_devices_and_four_of_its_layers_compile():
 
 
 @pytest.mark.compile
-def test_two_h100s_exchange_no_operand_of_a_kernel(monkeypatch):
+def test_two_h100s_exchange_no_operand_of_a_kernel():
     """Qwen3.5 with experts has varlen attention, causal attention and the delta rule."""
     config = CONFIGS["qwen3_5_moe"]
     model = abstract_model(config | {"vision_config": config["vision_config"] | {"depth": 1}})
     arrays = prompts((900, (60, 60), 3), ((20, 30), 7))
     batch = model.prepare(**arrays, labels=arrays["input_ids"], pad_to=4096)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # It chooses the XLA loops' tiles.
-    mesh = h100.h100_mesh(2, name="fsdp")
-    with jax.default_device(mesh.devices[0]), ops.use_implementation("pallas"):
-        gradients, _ = AbstractStep(model, mesh).lower(batch)
-        hlo = gradients.compile(QUICKLY).as_text()
+    gradients, _ = AbstractStep(model, h100.h100_mesh(2, name="fsdp")).lower(batch)
+    hlo = gradients.compile(QUICKLY).as_text()
     assert {"attention_dkv", "delta_rule_gradients"} <= set(
         re.findall(r"(?:attention|delta_rule)_[a-z]+", hlo)
     )

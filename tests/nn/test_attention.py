@@ -5,6 +5,7 @@ from flax import nnx
 from scipy.special import softmax
 
 from brojax import nn
+from tests import cards
 from tests.support import assert_close, normal
 
 X, CONTEXT = normal(0, 2, 7, 16), normal(1, 2, 5, 12)
@@ -63,7 +64,7 @@ def test_only_a_causal_layer_extends_a_cache():
         layer.extend(layer.init_cache(2, 8), X)
 
 
-def test_a_gpus_cache_has_whole_tiles(monkeypatch):
+def test_a_gpus_cache_has_whole_tiles():
     layer = nnx.eval_shape(lambda: nn.SelfAttention(16, num_heads=2, rngs=nnx.Rngs(0)))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert layer.init_cache(1, 13).k.shape[1] == 16
+    with cards.tracing_for():
+        assert layer.init_cache(1, 13).k.shape[1] == 16

@@ -1,3 +1,4 @@
+import contextlib
 import re
 
 import jax
@@ -8,6 +9,7 @@ from flax import nnx
 
 from brojax import nn
 from brojax.ops import _experts
+from tests import cards
 from tests.support import assert_close, assert_same_gradients_on_a_mesh, normal
 from tests.tiny_hybrids import random_layer
 
@@ -15,8 +17,9 @@ WIDTH, HIDDEN = 12, 10
 
 
 @pytest.fixture(params=["cpu", "accelerator"])
-def each_tiling(request, monkeypatch):
-    monkeypatch.setattr(_experts, "_on_cpu", lambda: request.param == "cpu")
+def each_tiling(request):
+    with contextlib.nullcontext() if request.param == "cpu" else cards.tracing_for():
+        yield
 
 
 def build(**options):
@@ -68,7 +71,7 @@ def test_result_and_gradients_equal_those_of_running_every_expert(batch, options
 @pytest.mark.usefixtures("each_tiling")
 def test_the_routing_that_needs_the_most_padding_fits():
     experts = 33
-    tiling = _experts.choose_tiling(experts * 17, experts, on_cpu=_experts._on_cpu())
+    tiling = _experts.choose_tiling(experts * 17, experts)
     chosen = np.tile(np.arange(experts), tiling.rows + 1)[:, None]
     plan = jax.device_get(jax.jit(_experts._plan, static_argnums=(1, 2))(chosen, experts, tiling))
     np.testing.assert_array_equal(plan.pairs.ravel()[plan.slots[:, 0]], np.arange(len(chosen)))

@@ -3,13 +3,31 @@ import jax.numpy as jnp
 import pytest
 
 from brojax import _compat, ops
-from brojax.ops._implementation import choose
+from brojax.ops._implementation import Backend, choose
+from brojax.pallas._cards import WGMMA, InstructionSet
+from tests import cards
 from tests.support import compilations
+
+TABLE = (
+    Backend(jnp.sin, None, WGMMA, lambda obstacle: obstacle),
+    Backend(jnp.cos, None),
+)
 
 
 def sine_or_cosine(x, implementation=None, obstacle=None):
-    choice = choose("toy", "attention", implementation, lambda: obstacle)
-    return choice.run(x, pallas=jnp.sin, xla=jnp.cos)
+    return choose("toy", "attention", TABLE, implementation, obstacle).forward(x)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("card", "obstacle", "chosen"),
+    [("H100", None, 0), ("H100", "cannot", 1), ("A100", None, 1), ("B200", None, None)],
+)
+def test_a_call_gets_the_first_row_that_serves_it_on_its_card(card, obstacle, chosen):
+    table = TABLE[0], Backend(jnp.tan, None, InstructionSet((80, 90), "two cards")), TABLE[1]
+    with cards.tracing_for(card):
+        choice = choose("toy", "attention", table, None, obstacle)
+    assert choice.kernels is (None if chosen is None else table[chosen])
 
 
 @pytest.mark.kernel

@@ -12,7 +12,6 @@ import pytest
 
 from brojax import _compat, cli, ops
 from brojax.cli._runtime import runtime
-from brojax.ops import _implementation
 from brojax.ops._self_check import _process, _verdict
 from brojax.ops._self_check._trials import TOLERANCE, TRIALS, largest_error, results
 from brojax.pallas._stand_in import stand_in
@@ -47,21 +46,24 @@ def test_the_kernels_gradients_have_the_types_of_xlas(trial):
 @pytest.mark.kernel
 def test_the_real_trials_reach_the_child():
     """There is no card here, and a trial has to say just that."""
-    outcomes = list(_process.run_trials(TRIALS["delta rule"][1:]))
+    outcomes = list(_process.run_trials(TRIALS["delta rule"][1:], jax.devices()[0]))
     assert [outcome.detail for outcome in outcomes] == [
         "gated_delta_rule_step: the Pallas kernel needs a Hopper GPU, and this is cpu"
     ]
 
 
 @pytest.fixture
-def card(monkeypatch, tmp_path):
-    """This CPU passes for a Hopper card. Gives the list of child processes."""
+def card(attach, monkeypatch, tmp_path):
+    """This CPU passes for a Hopper card that no table lists. Gives the list of child processes."""
     if not _compat.HAS_PALLAS:
         pytest.skip(f"the kernels need JAX {_compat.PALLAS_JAX_VERSION}")
     children, start = [], subprocess.Popen
 
     def spy(command, **options):
-        children.extend([command] * ("-P" in command))
+        if "-P" in command:
+            children.append(command)
+            assert options["env"]["JAX_PLATFORMS"] == "cuda"
+            options["env"]["JAX_PLATFORMS"] = "cpu"
         return start(command, **options)
 
     monkeypatch.setattr(subprocess, "Popen", spy)
@@ -69,7 +71,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
     monkeypatch.setenv("JAX_TRANSFER_GUARD", "disallow")
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # No string, as in many notebooks.
-    monkeypatch.setattr(_implementation, "has_a_card", lambda: True)
+    attach("Unlisted", "9.0")
     monkeypatch.setattr(_compat, "cuda_versions", lambda: CUDA_13)
     for family in TRIALS:
         monkeypatch.setitem(TRIALS, family, (faulty.SOUND,))
@@ -124,6 +126,7 @@ def test_a_fault_switches_off_its_own_family_however_that_is_asked_for(card, cap
     with pytest.raises(SystemExit, match="1"):
         cli.main(["doctor"])
     assert capsys.readouterr().out.splitlines()[1:] == [
+        "sm_90, 78 multiprocessors, 100 KiB of shared memory for a block",
         "FAILED nan: error nan",
         "FAILED refused: ptxas failed",
         *["ok     sound: error 0.0016"] * 2,  # That of rounding a cotangent.
@@ -145,7 +148,7 @@ def checks(card, monkeypatch):
     """With no child process: the list of the checks that were made."""
     made = []
 
-    def run_trials(trials):
+    def run_trials(trials, device):
         made.append(trials)
         return [_process._attempt(trial) for trial in trials]
 
@@ -224,16 +227,24 @@ def test_a_family_that_fails_on_another_host_is_switched_off_here_too(checks, mo
     there = iter([True, False])
     monkeypatch.setattr(_verdict, "from_each", lambda here: [here, next(there)])
     with pytest.warns(RuntimeWarning, match="attention .* host 1 cannot run them"):
-        assert _verdict.sound_families(has_a_card=True) == ["delta rule"]
+        assert _verdict.sound_families() == ["delta rule"]
     assert_attention_is_right()
 
 
-def test_compiling_for_an_absent_card_checks_nothing(checks, monkeypatch):
-    monkeypatch.setattr(_implementation, "has_a_card", lambda: False)
-    with ops.use_implementation("pallas"):
-        assert delta_rule_kernels() == ["delta_rule_step"]
+def test_compiling_for_an_absent_card_checks_nothing(checks, attach):
+    attach("NVIDIA A100-SXM4-80GB", "8.0")
+    assert delta_rule_kernels() == ["delta_rule_step"]
     assert ops.verified_implementation() == "xla"
     assert not checks
+
+
+def test_a_cpus_program_checks_nothing_unless_it_asks_for_kernels(card):
+    with jax.default_device("cpu"):
+        assert_attention_is_right()
+        assert not card
+        with ops.use_implementation("pallas"), pytest.raises(AssertionError, match="off by nan"):
+            assert_attention_is_right()
+    assert len(card) == 1
 
 
 @pytest.mark.compile

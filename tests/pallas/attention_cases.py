@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from brojax._attention_spec import Scoring, Visibility
-from brojax.ops._attention._core import Plan
-from brojax.ops._implementation import Choice
+from brojax.ops._attention._core import plan
 from brojax.pallas import attention
-from brojax.pallas._stand_in import stand_in
 
 
 def operands(
@@ -47,9 +45,9 @@ def forward_and_backward(q, k, v, visibility, scoring, g):
 
 
 def forward_and_backward_on_a_mesh(*operands):
-    plan = Plan(Choice("attention", pallas=True, stand_in=stand_in.value))
-    results = plan.forward(*operands[:5])
-    return *results, *plan.backward(*operands[:5], *results, operands[5])
+    settled = plan("attention", "pallas", operands[:5])
+    results = settled.forward(*operands[:5])
+    return *results, *settled.backward(*operands[:5], *results, operands[5])
 
 
 def visible(visibility, keys):

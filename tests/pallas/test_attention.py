@@ -9,13 +9,14 @@ import pytest
 from jax.sharding import AxisType
 
 from brojax.pallas import attention
-from tests import gates
+from tests import cards, gates
 from tests.pallas.attention_cases import (
     forward_and_backward,
     forward_and_backward_on_a_mesh,
     operands,
     reference,
 )
+from tests.pallas.structure import structures
 from tests.support import assert_close
 
 # A result is rounded to the dtype, and so are the weights that it is summed with.
@@ -62,10 +63,6 @@ CASES = {
 ON_A_WHOLE_CARD = ("window over a longer past", "bias for each key")
 
 
-def shrink_the_card(monkeypatch, multiprocessors=0):
-    monkeypatch.setattr("brojax.pallas.attention._limits.MULTIPROCESSORS", multiprocessors)
-
-
 def assert_right(results, expected):
     assert_close(results[1], expected[1], 1e-5)  # The log-sum-exp is never rounded.
     assert_close(results, expected, TOLERANCES[results[0].dtype.name])
@@ -75,11 +72,10 @@ def assert_right(results, expected):
 
 @gates.every_way
 @pytest.mark.parametrize("name", CASES)
-def test_forward_and_backward(way, name, monkeypatch):
-    if name not in ON_A_WHOLE_CARD:
-        shrink_the_card(monkeypatch)
+def test_forward_and_backward(way, name):
     case = CASES[name]
-    results = way(forward_and_backward, *case)
+    with cards.tracing_for(multiprocessors=132 if name in ON_A_WHOLE_CARD else 0):
+        results = way(forward_and_backward, *case)
     assert_right(results, reference(*case))
     q, k, v, _, scoring, _ = case
     for gradient, operand in zip(
@@ -94,10 +90,10 @@ def test_forward_and_backward(way, name, monkeypatch):
     [(0, (72, 24, 4, 1, 128)), (2, (40, 136, 4, 1, 64)), (132, (140, 140, 1, 1, 256))],
     ids=["a block sums a whole group", "a block sums half a group", "one worker, wrapping rings"],
 )
-def test_each_way_to_share_out_the_work(way, multiprocessors, sizes, monkeypatch):
-    shrink_the_card(monkeypatch, multiprocessors)
+def test_each_way_to_share_out_the_work(way, multiprocessors, sizes):
     case = operands(1, *sizes, dtype=jnp.float16)
-    assert_right(way(forward_and_backward, *case), reference(*case))
+    with cards.tracing_for(multiprocessors=multiprocessors):
+        assert_right(way(forward_and_backward, *case), reference(*case))
 
 
 @gates.compiled_ways
@@ -113,15 +109,15 @@ def test_hidden_keys_reach_no_result(way):
 
 @gates.every_way
 @pytest.mark.parametrize(("size", "multiprocessors"), [(80, 8), (256, 1)])
-def test_decode_reads_only_the_filled_cache(way, size, multiprocessors, monkeypatch):
-    shrink_the_card(monkeypatch, multiprocessors)
+def test_decode_reads_only_the_filled_cache(way, size, multiprocessors):
     last = np.array([[297, 298, 299], [-1, 0, 1]])
     mask = np.arange(520) >= np.array([[3], [0]])
     case = operands(2, 3, 520, 4, 2, size, bounds=(0, last), key_mask=mask, softcap=3.0)
     expected = reference(*case)[:2]
     for cache in case[1:3]:
         cache[0, 384:] = cache[1, 128:] = np.nan
-    assert_right(way(attention.decode, *case[:5]), expected)
+    with cards.tracing_for(multiprocessors=multiprocessors):
+        assert_right(way(attention.decode, *case[:5]), expected)
 
 
 @gates.ways(gates.emulate)
@@ -133,6 +129,16 @@ def test_devices_sum_the_gradient_of_a_bias_that_they_share(way, axis, kind):
         results = way(forward_and_backward_on_a_mesh, *case)
     assert results[0].addressable_shards[0].data.shape == (1, 9, 1, 64)
     assert_right(results, reference(*case))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("multiprocessors", "warpgroups"), [(3, 3), (4, 2)])
+def test_a_block_has_two_workers_only_where_the_tiles_outnumber_the_multiprocessors(
+    multiprocessors, warpgroups
+):
+    with cards.tracing_for(multiprocessors=multiprocessors):
+        traced = jax.make_jaxpr(forward_and_backward)(*operands(1, 256, 256, 1, 1, 64))
+    assert [each.warpgroups for each in structures(traced.jaxpr).values()] == [warpgroups] * 3
 
 
 @pytest.mark.kernel

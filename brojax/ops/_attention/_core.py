@@ -13,14 +13,30 @@ from jaxtyping import Array
 
 from brojax._attention_spec import Scoring
 from brojax.ops._attention import _xla
-from brojax.ops._implementation import Choice, Implementation, choose
+from brojax.ops._implementation import Backend, Choice, Implementation, choose
 from brojax.ops._vjp import define_op, sum_to_shape
 from brojax.pallas import attention as kernels
+from brojax.pallas._cards import WGMMA
 from brojax.sharding import per_shard
 
 # Where the batch and the heads are, for `per_shard`.
 _TOKENS, _LSE = "b.h", "bh"
 _OPERAND_AXES = (_TOKENS, _TOKENS, _TOKENS, "b", "BH")
+
+
+def _kernel(name: str) -> Any:
+    """It is looked up late, as that imports Mosaic GPU. It needs no span: it lists its blocks."""
+    return lambda *operands, span: getattr(kernels, name)(*operands)
+
+
+_BACKENDS = (
+    Backend(_kernel("forward"), _kernel("backward"), WGMMA, kernels.obstacle),
+    Backend(_xla.forward, _xla.backward),
+)
+_BACKENDS_FOR_A_CACHE = (
+    Backend(_kernel("decode"), _kernel("backward"), WGMMA, kernels.decode_obstacle),
+    *_BACKENDS,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,24 +45,14 @@ class Plan:
 
     choice: Choice
     span: int | None = None  # About how many keys a query sees, if not all: it sizes XLA's tiles.
-    cached: bool = False  # The keys are a cache, which the decode kernel may serve.
 
     def forward(self, *operands: Any) -> tuple[Array, Array]:
-        def pallas(q: Array, k: Array, v: Array, *spec: Any) -> tuple[Array, Array]:
-            decodes = self.cached and not kernels.decode_obstacle(q, k, *spec)
-            return (kernels.decode if decodes else kernels.forward)(q, k, v, *spec)
-
-        xla = functools.partial(_xla.forward, span=self.span)
-        run = functools.partial(self.choice.run, pallas=pallas, xla=xla)
+        run = functools.partial(self.choice.forward, span=self.span)
         return per_shard(run, *operands, axes=_OPERAND_AXES, result_axes=(_TOKENS, _LSE))
 
     def backward(self, *operands: Any) -> tuple[Array, Array, Array, Scoring]:
-        def pallas(*operands: Any) -> tuple[Array, Array, Array, Scoring]:
-            return kernels.backward(*operands)  # Only here, as the name imports Mosaic GPU.
-
-        xla = functools.partial(_xla.backward, span=self.span)
         *grads, dscoring = per_shard(
-            functools.partial(self.choice.run, pallas=pallas, xla=xla),
+            functools.partial(self.choice.backward, span=self.span),
             *operands,
             axes=(*_OPERAND_AXES, _TOKENS, _LSE, _TOKENS),
             result_axes=(_TOKENS, _TOKENS, _TOKENS, "bh"),
@@ -60,14 +66,17 @@ def _sum_like(gradient: Array, bias: Array) -> Array:
 
 
 def plan(
-    op: str, implementation: Implementation | None, operands: tuple[Any, ...], **hints: Any
+    op: str,
+    implementation: Implementation | None,
+    operands: tuple[Any, ...],
+    *,
+    span: int | None = None,
+    cached: bool = False,
 ) -> Plan:
-    """The operands may be mere shapes. The hints are fields of `Plan`."""
+    """The operands may be mere shapes. `cached` says that the keys are a cache."""
     q, k, _, visibility, scoring = operands
-    choice = choose(
-        op, "attention", implementation, lambda: kernels.obstacle(q, k, visibility, scoring)
-    )
-    return Plan(choice, **hints)
+    table = _BACKENDS_FOR_A_CACHE if cached else _BACKENDS
+    return Plan(choose(op, "attention", table, implementation, q, k, visibility, scoring), span)
 
 
 def attend(op: str, implementation: Implementation | None, *operands: Any, **hints: Any) -> Array:

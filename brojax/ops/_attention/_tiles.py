@@ -4,12 +4,11 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from brojax.ops import _cpu
+from brojax._target import target
 
 # Scores and keys of one tile: few enough to stay in cache, and enough to keep the cores busy.
 _CPU_TILE_ELEMENTS = 2**20
@@ -28,7 +27,7 @@ def tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], span: int | N
     """`span` is about how many keys a query sees, or None for all. Wider tiles would waste work."""
     batch, queries, heads, head_size = q_shape
     _, keys, key_heads, _ = k_shape
-    if not _cpu.in_use():
+    if not target().is_cpu:
         side = min(max(span or keys, 128), 512)
         return TileShape(batch, key_heads, _even_part(queries, side), _even_part(keys, side))
     # A few queries are a decoding step, which should read little beyond the cache's filled part.
@@ -37,7 +36,7 @@ def tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], span: int | N
     room = _CPU_TILE_ELEMENTS // ((heads // key_heads * queries + head_size) * keys)
     key_heads = _largest_divisor(key_heads, room)
     # A loop over a batch that is split between devices would gather it on each of them.
-    if jax.device_count() == 1:
+    if target().devices == 1:
         batch = _largest_divisor(batch, room // key_heads)
     return TileShape(batch, key_heads, queries, keys)
 

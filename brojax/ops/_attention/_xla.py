@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring, Visibility
+from brojax._target import target
 from brojax.ops import _cpu
 from brojax.ops._attention import _tiles
 from brojax.ops._attention._tiles import Tile
@@ -202,7 +203,7 @@ class _Walk:
 
 def _read(tile: Tile, x: Array, axes: str) -> Float[Array, "B heads tokens D"]:
     """A tile of q, k or v with its heads first, in the dtype that this device multiplies best."""
-    part = tile.read(x, axes).swapaxes(1, 2).astype(jnp.float32 if _cpu.in_use() else x.dtype)
+    part = tile.read(x, axes).swapaxes(1, 2).astype(jnp.float32 if target().is_cpu else x.dtype)
     return _cpu.stored(part.reshape(-1, part.shape[-1])).reshape(part.shape)
 
 

@@ -1,7 +1,4 @@
-"""The Pallas path: the kernels in order, on operands padded to their tiles.
-
-Import this only where a kernel will run: older versions of JAX cannot.
-"""
+"""The Pallas path: the kernels in order, on operands padded to their tiles."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -9,7 +6,23 @@ from jaxtyping import Array, Float
 from brojax.ops._delta_rule import _stages as stages
 from brojax.pallas import delta_rule as kernels
 from brojax.pallas._padding import crop, pad
-from brojax.pallas.delta_rule import CHUNK
+
+_WIDEST_HEAD = 128  # A wider state fits neither the registers nor shared memory.
+_LONGEST_GRID_AXIS = 65535
+
+
+def obstacle(q: Float[Array, "B T Hk dk"], v: Float[Array, "B T H dv"]) -> str | None:
+    """Why the kernels cannot serve this call, or None if they can."""
+    batch, length, heads, _ = v.shape
+    if (dtype := jnp.result_type(q)) not in (jnp.bfloat16, jnp.float16):
+        return f"needs bfloat16 or float16, and q is {dtype}"
+    if 0 in (*q.shape, *v.shape):
+        return "needs operands that are not empty"
+    if (width := max(q.shape[3], v.shape[3])) > _WIDEST_HEAD:
+        return f"needs head sizes of at most {_WIDEST_HEAD}, and got {width}"
+    if max(batch, heads, length / stages.CHUNK) > _LONGEST_GRID_AXIS:
+        return f"needs at most {_LONGEST_GRID_AXIS} rows, heads and chunks of {stages.CHUNK} tokens"
+    return None
 
 
 def forward(*operands: Array, scale: float) -> tuple[Array, Array]:
@@ -45,7 +58,8 @@ def gate_table(
     log_decay: Float[Array, "B T H"], beta: Float[Array, "B T H"]
 ) -> Float[Array, "B H N gate C"]:
     batch, _, heads = beta.shape
-    log_decay, beta = (_pad(x, 1).mT.reshape(batch, heads, -1, CHUNK) for x in (log_decay, beta))
+    shape = batch, heads, -1, kernels.CHUNK
+    log_decay, beta = (_pad(x, 1).mT.reshape(shape) for x in (log_decay, beta))
     coarse, fine = stages.running_sums(log_decay)
     to_end = jnp.exp((coarse[..., -1:] - coarse) + (fine[..., -1:] - fine))
     return kernels.Gates(beta, coarse, fine, jnp.exp(coarse + fine), to_end).table()
@@ -53,7 +67,7 @@ def gate_table(
 
 def _prepare(
     q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array, *, scale: float
-) -> tuple[kernels.Operands, Array]:
+) -> tuple["kernels.Operands", Array]:
     q, k, v = (_pad(x, 1, 3) for x in (q, k, v))
     gates = gate_table(log_decay, beta)
     inverse, readout = kernels.prepare_pairs(q, k, gates, scale=scale)
@@ -62,4 +76,4 @@ def _prepare(
 
 def _pad(x: Array, *axes: int) -> Array:
     """Zeros, as tokens or as channels, change no result."""
-    return pad(x, dict.fromkeys(axes, CHUNK))
+    return pad(x, dict.fromkeys(axes, kernels.CHUNK))

@@ -1,7 +1,7 @@
 """The recurrence's two ops: their checks, what they save, and their choice of implementation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,14 +9,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from brojax.ops._checks import Checks
-from brojax.ops._delta_rule import _xla as xla
-from brojax.ops._delta_rule._stages import CHUNK
-from brojax.ops._implementation import Choice, Implementation, choose
+from brojax.ops._delta_rule import _pallas, _xla
+from brojax.ops._implementation import Backend, Choice, Implementation, choose
 from brojax.ops._vjp import define_op
+from brojax.pallas._cards import WGMMA
 from brojax.sharding import per_shard, vary_like
 
-_WIDEST_HEAD = 128  # A wider state fits neither the registers nor shared memory.
-_LONGEST_GRID_AXIS = 65535
+_CHUNKED = (
+    Backend(_pallas.forward, _pallas.backward, WGMMA, _pallas.obstacle),
+    Backend(_xla.forward, _xla.backward),
+)
+_STEPWISE = (
+    Backend(_pallas.recur, _pallas.backward, WGMMA, _pallas.obstacle),
+    Backend(_xla.recur, _xla.backward),
+)
 # Where the batch and the heads are, for `per_shard`.
 _TOKENS, _STATE = "b.h", "bh"
 _OPERAND_AXES, _RESULT_AXES = (*[_TOKENS] * 5, _STATE), (_TOKENS, _STATE)
@@ -57,7 +63,7 @@ def gated_delta_rule(
         implementation: `"pallas"`, `"xla"`, or None for the fastest that can serve the call.
     """
     operands = q, k, v, log_decay, beta, initial_state, segment_ids
-    return _call("gated_delta_rule", _chunked, operands, scale, implementation)
+    return _call("gated_delta_rule", _CHUNKED, operands, scale, implementation)
 
 
 def gated_delta_rule_step(
@@ -76,12 +82,12 @@ def gated_delta_rule_step(
     The backward saves the operands alone, and works in chunks.
     """
     operands = q, k, v, log_decay, beta, initial_state, None
-    return _call("gated_delta_rule_step", _stepwise, operands, scale, implementation)
+    return _call("gated_delta_rule_step", _STEPWISE, operands, scale, implementation)
 
 
 def _call(
     name: str,
-    op: Callable[..., tuple[Array, Array]],
+    table: Sequence[Backend],
     operands: tuple[Any, ...],
     scale: Any,
     implementation: Implementation | None,
@@ -101,26 +107,12 @@ def _call(
     check.integers("segment_ids", segment_ids, "B T")
     check.shape("scale", scale, "")
 
-    choice = choose(
-        name, "delta rule", implementation, lambda: _obstacle(jnp.result_type(q), check.sizes)
-    )
+    choice = choose(name, "delta rule", table, implementation, q, v)
     if isinstance(scale, jax.Array):
-        out, state = op(*operands, scale=1.0, choice=choice)
+        out, state = _rule(*operands, scale=1.0, choice=choice)
         return (scale * out).astype(out.dtype), state
     scale = max(check.sizes["dk"], 1) ** -0.5 if scale is None else float(scale)
-    return op(*operands, scale=scale, choice=choice)
-
-
-def _obstacle(dtype: Any, sizes: dict[str, int]) -> str | None:
-    if dtype not in (jnp.bfloat16, jnp.float16):
-        return f"needs bfloat16 or float16, and q is {dtype}"
-    if 0 in sizes.values():
-        return "needs operands that are not empty"
-    if (width := max(sizes["dk"], sizes["dv"])) > _WIDEST_HEAD:
-        return f"needs head sizes of at most {_WIDEST_HEAD}, and got {width}"
-    if max(sizes["B"], sizes["H"], sizes["T"] / CHUNK) > _LONGEST_GRID_AXIS:
-        return f"needs at most {_LONGEST_GRID_AXIS} rows, heads and chunks of {CHUNK} tokens"
-    return None
+    return _rule(*operands, scale=scale, choice=choice)
 
 
 def _complete(
@@ -144,18 +136,11 @@ def _complete(
     return q, k, v, log_decay, beta, state.astype(jnp.float32)
 
 
-@functools.partial(jax.jit, static_argnames=("stage", "scale", "choice"))
-def _run(operands: Any, *g: Array, stage: str, scale: float, choice: Choice) -> Any:
-    """Call the function named `stage` of either path. Under jit, a model's layers share a trace."""
-
-    def on_pallas(*arrays: Array) -> Any:
-        from brojax.ops._delta_rule import _pallas as pallas
-
-        return getattr(pallas, stage)(*arrays, scale=scale)
-
-    on_xla = functools.partial(getattr(xla, stage), scale=scale)
+@functools.partial(jax.jit, static_argnames=("scale", "choice"))
+def _run(operands: Any, *g: Array, scale: float, choice: Choice) -> Any:
+    """The forward or, given cotangents, the backward. Under jit, a model's layers share a trace."""
     return per_shard(
-        functools.partial(choice.run, pallas=on_pallas, xla=on_xla),
+        functools.partial(choice.backward if g else choice.forward, scale=scale),
         *_complete(*operands),
         *g,
         axes=_OPERAND_AXES + _RESULT_AXES[: len(g)],
@@ -163,17 +148,12 @@ def _run(operands: Any, *g: Array, stage: str, scale: float, choice: Choice) -> 
     )
 
 
-def _chunked_forward(*operands: Any, **options: Any) -> tuple[tuple[Array, Array], Any]:
-    return _run(operands, stage="forward", **options), operands
-
-
-def _stepwise_forward(*operands: Any, **options: Any) -> tuple[tuple[Array, Array], Any]:
-    return _run(operands, stage="recur", **options), operands
+def _forward(*operands: Any, **options: Any) -> tuple[tuple[Array, Array], Any]:
+    return _run(operands, **options), operands
 
 
 def _backward(operands: Any, g: tuple[Array, Array], **options: Any) -> Any:
-    return *_run(operands, *g, stage="backward", **options), None
+    return *_run(operands, *g, **options), None
 
 
-_chunked = define_op(_chunked_forward, _backward, sharded_like=2)
-_stepwise = define_op(_stepwise_forward, _backward, sharded_like=2)
+_rule = define_op(_forward, _backward, sharded_like=2)

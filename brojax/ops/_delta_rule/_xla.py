@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from brojax._target import target
 from brojax.ops._delta_rule import _stages as stages
 from brojax.ops._delta_rule._stages import CHUNK, Chunk, State
 
@@ -111,7 +112,7 @@ def _sweep(
     An accelerator runs those two on all chunks at once. A CPU takes one chunk through all three,
     while it is in the cache.
     """
-    if not _is_cache_bound():
+    if not target().is_cpu:
         prepared = jax.vmap(prepare)(chunks)
         state, stepped = lax.scan(step, state, prepared, reverse=reverse)
         return state, jax.vmap(finish)(prepared, stepped)
@@ -122,10 +123,6 @@ def _sweep(
         return state, finish(prepared, stepped)
 
     return lax.scan(all_stages, state, chunks, reverse=reverse)
-
-
-def _is_cache_bound() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def _split(q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, ...]:

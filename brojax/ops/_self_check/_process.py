@@ -39,10 +39,13 @@ class Outcome(NamedTuple):
     conclusive: bool = True  # False where the cause may not be the kernel's.
 
 
-def run_trials(trials: Sequence[Trial]) -> Iterator[Outcome]:
-    """Each one's outcome on the first local device, up to one that hangs or crashes."""
+def run_trials(trials: Sequence[Trial], device: Any) -> Iterator[Outcome]:
+    """Each one's outcome on that device, up to one that hangs or crashes."""
     try:
-        with tempfile.TemporaryFile("w+", errors="replace") as log, _child(trials, log) as child:
+        with (
+            tempfile.TemporaryFile("w+", errors="replace") as log,
+            _child(trials, device, log) as child,
+        ):
             reports = (line.partition(_MARK)[2] for line in child.stdout if _MARK in line)
             started = next(reports, None)
             for trial in trials:
@@ -59,18 +62,17 @@ def run_trials(trials: Sequence[Trial]) -> Iterator[Outcome]:
 
 
 @contextlib.contextmanager
-def _child(trials: Sequence[Trial], log: IO[str]) -> Iterator[Any]:
-    device = jax.local_devices()[0]
-    platform = "cuda" if device.platform == "gpu" else device.platform
+def _child(trials: Sequence[Trial], device: Any, log: IO[str]) -> Iterator[Any]:
     # The user's settings, such as a transfer guard, could fail a trial of sound kernels.
     environment = {name: x for name, x in os.environ.items() if not name.startswith("JAX_")} | {
+        "JAX_PLATFORMS": "cuda" if device.platform == "gpu" else device.platform,
         "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # It takes only what a trial needs.
         TRUST: "1",
     }
     command = [sys.executable, "-P", "-c", _PROGRAM.format(seconds=START_SECONDS)]
     with tempfile.TemporaryFile() as request:
-        pickle.dump((platform, device.local_hardware_id, TRIAL_SECONDS, trials), request)
+        pickle.dump((device.local_hardware_id, TRIAL_SECONDS, trials), request)
         request.seek(0)
         with subprocess.Popen(
             command, stdin=request, stdout=subprocess.PIPE, stderr=log, env=environment, text=True
@@ -95,8 +97,7 @@ def _ended(trial: Trial, status: int, last_words: str) -> Outcome:
 
 
 def _serve() -> None:
-    platform, card, seconds, trials = pickle.load(sys.stdin.buffer)
-    jax.config.update("jax_platforms", platform)
+    card, seconds, trials = pickle.load(sys.stdin.buffer)
     jax.config.update("jax_cuda_visible_devices", str(card))
     jax.block_until_ready(jax.device_put(0.0))
     print(_MARK, "started", flush=True)

@@ -20,6 +20,8 @@ import jaxlib
 
 from brojax import _compat
 from brojax._cache import cache_folder
+from brojax._target import target
+from brojax.ops._implementation import card_to_check
 from brojax.ops._self_check._process import TRUST, Outcome, run_trials
 from brojax.ops._self_check._trials import TRIALS
 from brojax.sharding._hosts import from_each
@@ -46,8 +48,9 @@ def fault(family: str) -> Fault | None:
     return _faults[family]
 
 
-def sound_families(has_a_card: bool) -> list[str]:
+def sound_families() -> list[str]:
     """Those that pass on every host, since all have to run one program. Every host calls this."""
+    has_a_card = bool(target().card and card_to_check())
     for family in TRIALS:
         unable = from_each(not has_a_card or bool(fault(family)))
         if any(unable) and has_a_card and not fault(family):
@@ -80,7 +83,7 @@ def check(family: str) -> Iterator[Outcome]:
     file, outcomes = _file(family), []
     with contextlib.suppress(OSError):  # With no cache, each program checks for itself.
         file.unlink()
-    for outcome in run_trials(TRIALS[family]):
+    for outcome in run_trials(TRIALS[family], card_to_check()):
         outcomes.append(outcome)
         yield outcome
     if _verdict_of(outcomes).conclusive:
@@ -114,10 +117,10 @@ def _file(family: str) -> Path:
 def setting() -> dict[str, object]:
     """All that a verdict depends on."""
     cuda, driver = _compat.cuda_versions(), Path("/proc/driver/nvidia/version")
-    patterns = "pallas/**/*.py", "ops/**/*.py", "_attention_spec.py"
+    patterns = "pallas/**/*.py", "ops/**/*.py", "_attention_spec.py", "_target.py"
     code = sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern))
     return {
-        "card": jax.local_devices()[0].device_kind,
+        "card": getattr(card_to_check(), "device_kind", None),
         "driver": (cuda.driver, driver.read_text() if driver.exists() else None),
         "compiler": (cuda.runtime, cuda.ptx, *_compilers().values()),
         "jax": (jax.__version__, jaxlib.__version__),

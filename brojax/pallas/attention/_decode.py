@@ -33,7 +33,7 @@ def decode(
     problem = prepare(rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring)
 
     keys = problem.tiling.decode_keys
-    splits = cache_splits(pl.cdiv(k.shape[1], keys), batch * key_heads)
+    splits = cache_splits(pl.cdiv(k.shape[1], keys), batch * key_heads, problem.card)
     slots = 3 if size <= 128 else 2
     out, lse = attend(problem, "attention_decode", keys=keys, workers=1, slots=slots, splits=splits)
     out = out[:, : group * length, :, :size].reshape(batch, splits, group, length, key_heads, size)

@@ -33,8 +33,8 @@ def key_gradients(problem: Problem) -> dict[str, jax.Array]:
 def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
     batch, length, key_heads, size = problem.k.shape
     queries = problem.tiling.dkv_queries
-    parts = _limits.parts_of_a_group(problem.group, length, batch * key_heads)
-    workers = _limits.workers(length, batch * key_heads * parts)
+    parts = _limits.parts_of_a_group(problem.group, length, batch * key_heads, problem.card)
+    workers = _limits.workers(length, batch * key_heads * parts, problem.card)
     schedule = Schedule.along_last_axis(classify(problem, queries, workers * ROWS).mT)
     output = jax.ShapeDtypeStruct((batch, length, key_heads * parts, size), problem.k.dtype)
     owned, streamed = (("v",), ("delta",)) if "k" in wanted else ((), ())

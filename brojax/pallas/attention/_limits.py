@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from brojax._attention_spec import Scoring, Visibility
+from brojax._target import Card
 
 ROWS = 64  # Of a wgmma, and so of the tile that a worker owns.
 MOST_WORKERS = 2  # Warpgroups that compute in one block.
-MULTIPROCESSORS = 132
 
 
 class Tiling(NamedTuple):
@@ -39,25 +39,25 @@ def tiling(head_size: int, *, dense_bias: bool, grid_width: int) -> Tiling:
     return _TILINGS[head_size]
 
 
-def workers(length: int, heads: int) -> int:
+def workers(length: int, heads: int, card: Card) -> int:
     """How many share a block, for `length` rows of each of `heads` heads in the whole batch.
 
     Two hide each other's softmax and share their loads, but one does better with a multiprocessor
     to itself, if there are that many.
     """
-    return 1 if heads * math.ceil(length / ROWS) <= MULTIPROCESSORS else MOST_WORKERS
+    return 1 if heads * math.ceil(length / ROWS) <= card.multiprocessors else MOST_WORKERS
 
 
-def parts_of_a_group(group: int, length: int, key_heads: int) -> int:
+def parts_of_a_group(group: int, length: int, key_heads: int, card: Card) -> int:
     """One block sums dk and dv over a whole group of heads, unless that leaves the card idle."""
     blocks = key_heads * math.ceil(length / (MOST_WORKERS * ROWS))
-    enough = (n for n in range(1, group) if group % n == 0 and n * blocks >= 2 * MULTIPROCESSORS)
-    return next(enough, group)
+    divisors = (n for n in range(1, group) if group % n == 0)
+    return next((n for n in divisors if n * blocks >= 2 * card.multiprocessors), group)
 
 
-def cache_splits(steps: int, key_heads: int) -> int:
+def cache_splits(steps: int, key_heads: int, card: Card) -> int:
     """How many blocks share each key head's cache in decoding, so that all run at once."""
-    return max(1, min(MULTIPROCESSORS // key_heads, steps))
+    return max(1, min(card.multiprocessors // key_heads, steps))
 
 
 def padded_head_size(size: int) -> int:

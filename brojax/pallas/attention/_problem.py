@@ -8,6 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from brojax._attention_spec import Scoring, Visibility
+from brojax._target import Card
+from brojax.pallas._cards import kernel_card
 from brojax.pallas._padding import pad
 from brojax.pallas._tiles import Ref, tiled
 from brojax.pallas.attention import _limits
@@ -23,6 +25,7 @@ _READ = _limits.MOST_WORKERS * _limits.ROWS
 class Problem:
     """Holds arrays outside a kernel, and refs to them inside it."""
 
+    card: Card = dataclasses.field(metadata={"static": True})
     scale: float = dataclasses.field(metadata={"static": True})
     softcap: float | None = dataclasses.field(metadata={"static": True})
     q: Ref  # [B, T, H, D]
@@ -48,7 +51,7 @@ class Problem:
     @property
     def query_workers(self) -> int:
         batch, length, heads, _ = self.q.shape
-        return _limits.workers(length, batch * heads)
+        return _limits.workers(length, batch * heads, self.card)
 
     @property
     def tiling(self) -> _limits.Tiling:
@@ -106,7 +109,7 @@ def prepare(
         cells = (cell == key // columns) | (cell == rows + key % columns)
         extras["grid_cells"] = cells.astype(q.dtype)
     bounds = (per_query(first), per_query(last))
-    return Problem(scoring.scale, scoring.softcap, q, k, v, *bounds, **extras)
+    return Problem(kernel_card(), scoring.scale, scoring.softcap, q, k, v, *bounds, **extras)
 
 
 def with_cotangent(problem: Problem, out: jax.Array, lse: jax.Array, g: jax.Array) -> Problem:

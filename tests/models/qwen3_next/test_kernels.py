@@ -42,9 +42,8 @@ def test_left_padding_leaves_no_trace(way):
 
 
 @pytest.mark.kernel
-def test_a_train_step_and_a_decoding_step_of_the_80b_lower_for_cuda(monkeypatch):
+def test_a_train_step_and_a_decoding_step_of_the_80b_lower_for_cuda():
     """At its real widths, with one layer of each kind."""
-    monkeypatch.setattr("brojax.ops._experts._on_cpu", lambda: False)
     config = json.loads((PUBLISHED_80B / "config.json").read_text())
     config |= {"num_hidden_layers": 2, "full_attention_interval": 2, "output_router_logits": True}
     types = {"dtype": jnp.bfloat16, "param_dtype": jnp.float32}
@@ -62,9 +61,8 @@ def test_a_train_step_and_a_decoding_step_of_the_80b_lower_for_cuda(monkeypatch)
         return model.extend(model.init_cache(2, 4096), ids[:, :1])
 
     ids = jax.ShapeDtypeStruct((2, 4096), jnp.int32)
-    with ops.use_implementation("pallas"):
-        training = gates.lower(train_step, model, jax.eval_shape(optimizer.init, model), ids)
-        decoding = gates.lower(decode, model, ids)
+    training = gates.lower(train_step, model, jax.eval_shape(optimizer.init, model), ids)
+    decoding = gates.lower(decode, model, ids)
     stages = ("pairs", "forward", "backward", "gradients")
     assert {f"delta_rule_{stage}" for stage in stages} | {"attention_dq"} <= set(training)
     assert {"delta_rule_step", "attention_decode"} <= set(decoding)

@@ -9,7 +9,6 @@ import pytest
 from flax import nnx
 
 import brojax
-from brojax import ops
 from brojax.checkpoint._names import weights_on_disk
 from brojax.models._blocks import rematerializing
 from tests import gates
@@ -78,9 +77,8 @@ def test_the_train_step_lowers_for_cuda_with_the_kernels(name, kernels):
         return jax.grad(lambda x: block(x, offsets).sum())(x)
 
     x = jax.ShapeDtypeStruct((4096, vision.features), jnp.bfloat16)
-    with ops.use_implementation("pallas"):
-        step = gates.lower(train_step, model, jax.eval_shape(optimizer.init, model), batch)
-        # The decoder's kernels have the same names, and would hide a tower that fell back to XLA.
-        tower = gates.lower(block_gradient, model.visual.blocks[0], x, batch["_frame_ends"])
+    step = gates.lower(train_step, model, jax.eval_shape(optimizer.init, model), batch)
+    # The decoder's kernels have the same names, and would hide a tower that fell back to XLA.
+    tower = gates.lower(block_gradient, model.visual.blocks[0], x, batch["_frame_ends"])
     assert kernels <= set(step)
     assert set(tower) >= ATTENTION

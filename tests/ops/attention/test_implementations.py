@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType
 
 from brojax import _compat, ops
-from tests import gates
+from tests import cards, gates
 from tests.ops.attention import cases, reference
 from tests.ops.attention.cases import TOLERANCES, both_ways
 from tests.support import MESH_MODES, assert_close
@@ -76,7 +76,7 @@ def test_one_jitted_function_gets_each_implementation():
 )
 def test_a_step_takes_the_decode_kernel_and_a_prompt_the_forward_one(queries, kernel):
     case = cases.decode(200, queries, 1024)
-    assert gates.lower(case.function("pallas"), *case.inputs(jnp.bfloat16)[1:]) == [kernel]
+    assert gates.lower(case.function(), *case.inputs(jnp.bfloat16)[1:]) == [kernel]
 
 
 @pytest.mark.parametrize(
@@ -107,23 +107,22 @@ PAIRS = {
 def test_the_kernels_lower_on_a_mesh(name, mode):
     case = PAIRS[name]
     kind = AxisType.Auto if mode == "auto" else AxisType.Explicit
-    mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices()[:2])
+    mesh = cards.mesh_of_cards(kind=kind, data=2)
     specs = (*[jax.P("data")] * 3, *[jax.P()] * (len(case.shapes) - 3))
-    function = case.function("pallas")
+    function = case.function()
     if mode == "shard_map":
         function = jax.shard_map(function, in_specs=specs, out_specs=specs[0])
     inputs = [
-        jax.device_put(x, jax.NamedSharding(mesh, spec))
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
         for x, spec in zip(case.inputs(jnp.bfloat16), (specs[0], *specs), strict=True)
     ]
-    with jax.set_mesh(mesh):
-        assert "attention_dq" in gates.lower(both_ways(function), *inputs)
+    assert "attention_dq" in gates.lower(both_ways(function), *inputs, mesh=mesh)
 
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("name", ["varlen, causal", "rel-pos, not square"])
 def test_the_kernels_lower_under_vmap_and_checkpoint(name):
     case = cases.ALL[name]
-    function = jax.vmap(jax.checkpoint(case.function("pallas")))
+    function = jax.vmap(jax.checkpoint(case.function()))
     inputs = [np.stack([x, x]) for x in case.inputs(jnp.bfloat16)]
     assert {"attention_forward", "attention_dq"} <= {*gates.lower(both_ways(function), *inputs)}

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from brojax import ops
 from brojax._attention_spec import Scoring
 from brojax.ops._attention import _tiles, _visibility, _xla
+from tests import cards
 from tests.ops.attention import cases, reference
 from tests.ops.attention.cases import both_ways, normals
 from tests.support import assert_close, compilations
@@ -58,7 +59,7 @@ def test_any_masks_in_any_tiles(data, seed):
 
 def test_the_tiles_and_products_of_an_accelerator():
     inputs = cases.attention(2, 520, 530, (4, 2), 8, (1, 4, 1, 530)).inputs(jnp.bfloat16)
-    with mock.patch("brojax.ops._cpu.in_use", return_value=False):
+    with cards.tracing_for():
         assert _tiles.tile_shape((64, 4096, 32, 128), (64, 4096, 8, 128), None)[:2] == (64, 8)
         results = through_the_loops(*inputs, causal=True)
     assert_close(results, reference.attention(*inputs, causal=True), cases.TOLERANCES[jnp.bfloat16])
@@ -66,7 +67,7 @@ def test_the_tiles_and_products_of_an_accelerator():
 
 @given(st.integers(1, 40), st.integers(1, 5000), st.integers(1, 5000), st.integers(1, 40))
 def test_a_tile_on_one_cpu_fits_its_operands_and_the_cache(batch, queries, keys, heads):
-    with mock.patch.object(jax, "device_count", return_value=1):
+    with cards.on_one_cpu():
         tile = _tiles.tile_shape((batch, queries, heads, 64), (batch, keys, heads, 64), None)
     assert batch % tile.batch == heads % tile.key_heads == 0
     assert tile.queries <= queries

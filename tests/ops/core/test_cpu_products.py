@@ -7,6 +7,7 @@ import pytest
 
 from brojax import ops
 from brojax.ops._dense import project_transposed
+from tests import cards
 from tests.support import assert_close, normal
 
 
@@ -22,11 +23,11 @@ def test_one_token(dtype):
     assert_close(both(x, w, w.T), (x64 @ w64 + b64, x64 @ w64))
 
 
-def test_many_rows_in_unequal_blocks(monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
+def test_many_rows_in_unequal_blocks():
     x, w = normal(0, 5, 205, 512), normal(1, 512, 1024)
-    assert str(jax.make_jaxpr(ops.linear)(x, w)).count("dot_general") == 2
-    assert_close(jax.jit(ops.linear)(x, w), np.matmul(*exact(x, w)))
+    with cards.on_one_cpu():
+        assert str(jax.make_jaxpr(ops.linear)(x, w)).count("dot_general") == 2
+        assert_close(jax.jit(ops.linear)(x, w), np.matmul(*exact(x, w)))
 
 
 def test_many_single_tokens_under_vmap_are_one_product():
@@ -36,7 +37,7 @@ def test_many_single_tokens_under_vmap_are_one_product():
     assert_close(program(x, w), np.matmul(*exact(x, w)))
 
 
-def test_a_symbolic_batch(monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
+def test_a_symbolic_batch():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 512"), jnp.float32)
-    assert jax.eval_shape(ops.linear, x, normal(1, 512, 1024)).shape == (x.shape[0], 1024)
+    with cards.on_one_cpu():
+        assert jax.eval_shape(ops.linear, x, normal(1, 512, 1024)).shape == (x.shape[0], 1024)

@@ -10,6 +10,7 @@ import pytest
 
 from brojax import _compat, ops
 from brojax.ops._delta_rule import _xla as xla
+from tests import cards
 from tests.ops.delta_rule.reference import NAMES, differentiate, inputs, token_by_token
 from tests.support import (
     MESH_MODES,
@@ -50,15 +51,15 @@ def test_16_bit_operands_and_gates(dtype, tolerance):
     assert {x.dtype for x in results.values()} == {jnp.dtype(dtype)}
 
 
-def test_the_schedule_for_accelerators(monkeypatch):
-    monkeypatch.setattr(xla, "_is_cache_bound", lambda: False)
+def test_the_schedule_for_accelerators():
     case = inputs(140, batch=2, decay=0.1)
 
     def both(*arrays):
         results = *xla.forward(*arrays[:6], scale=0.5), *xla.backward(*arrays, scale=0.5)
         return dict(zip(NAMES, results, strict=True))
 
-    assert_close(jax.jit(both)(*case.values()), token_by_token(**case, scale=0.5))
+    with cards.tracing_for():
+        assert_close(jax.jit(both)(*case.values()), token_by_token(**case, scale=0.5))
 
 
 def test_a_prompt_and_then_steps_equal_one_pass():

@@ -1,0 +1,9 @@
+from ._chunks import CHUNK as CHUNK
+from ._chunks import Gates as Gates
+from ._gradients import Head as Head
+from ._gradients import chunk_gradients as chunk_gradients
+from ._pairs import prepare_pairs as prepare_pairs
+from ._serial import Operands as Operands
+from ._serial import backward_passes as backward_passes
+from ._serial import forward_pass as forward_pass
+from ._step import recur as recur
