@@ -1,5 +1,6 @@
 """Finds the class and the processor for a config's `model_type`."""
 
+import dataclasses
 import importlib.metadata
 import pkgutil
 from collections.abc import Callable, Collection, Mapping
@@ -26,19 +27,24 @@ class Entry(NamedTuple):
         return pkgutil.resolve_name(part) if isinstance(part, str) else part
 
 
-_DECODER = Entry("brojax.models.decoder:CausalDecoder")
+_DECODER = Entry("brojax.models.decoder:TextModel")
 _HYBRID = Entry("brojax.models.qwen3_next:HybridLanguageModel")
 _SEEING = Entry("brojax.models.qwen_vl:QwenVL", "brojax.vision._qwen_processor:VisionProcessor")
 _BUILT_IN = {
     "llama": _DECODER,
+    "mistral": _DECODER,
+    "smollm3": _DECODER,
     "qwen2": _DECODER,
+    "qwen2_moe": _DECODER,
     "qwen3": _DECODER,
+    "qwen3_moe": _DECODER,
     "qwen3_next": _HYBRID,
     "qwen3_5_text": _HYBRID._replace(transformers_class="Qwen3_5ForCausalLM"),
     "qwen3_5_moe_text": _HYBRID._replace(transformers_class="Qwen3_5MoeForCausalLM"),
     "qwen2_vl": _SEEING._replace(transformers_class="Qwen2VLForConditionalGeneration"),
     "qwen2_5_vl": _SEEING._replace(transformers_class="Qwen2_5_VLForConditionalGeneration"),
     "qwen3_vl": _SEEING._replace(transformers_class="Qwen3VLForConditionalGeneration"),
+    "qwen3_vl_moe": _SEEING._replace(transformers_class="Qwen3VLMoeForConditionalGeneration"),
     "qwen3_5": _SEEING._replace(transformers_class="Qwen3_5ForConditionalGeneration"),
     "qwen3_5_moe": _SEEING._replace(transformers_class="Qwen3_5MoeForConditionalGeneration"),
     "sam": Entry(
@@ -105,6 +111,16 @@ def model_class(settings: Settings, tensors: Collection[str] = ()) -> type[Pretr
     if settings.values.get("quantization_config") or settings.values.get("quantization"):
         raise ValueError("the checkpoint is quantised, and brojax needs one with float weights")
     return entry.part("model")._class_for(settings, tensors)
+
+
+def config_of(model: Pretrained) -> dict[str, Any]:
+    """config.json for a model that was built by its constructor, and so came with none."""
+    for (model_type, architecture), entry in _registered.items():
+        if type(model) is entry.model:
+            values = dataclasses.asdict(model.config).items()
+            listed = {"architectures": [architecture]} if architecture else {}
+            return {"model_type": model_type} | listed | {k: v for k, v in values if v != ()}
+    raise TypeError(f"save: {type(model).__name__} needs to be given to brojax.register first")
 
 
 def architectures(config: Mapping[str, Any]) -> list[str]:

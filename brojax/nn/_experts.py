@@ -165,4 +165,9 @@ class _Experts(nnx.Module):
             "gate_up_proj": per_expert((hidden, features), **halves),
             "down_proj": per_expert((features, hidden), down_proj=slice(None)),
         }
-        return {name: (each, *stored_as(name, axes=(0, 2, 1))) for name, each in separate.items()}
+        layouts = {n: (each, *stored_as(n, axes=(0, 2, 1))) for n, each in separate.items()}
+        if features in (hidden, 2 * hidden):
+            return layouts
+        # Qwen3-VL-MoE is published with the same two names, and each matrix the other way round.
+        # Only the shapes tell, so where one of them is square this layout is not read.
+        return {name: (*known, *stored_as(name)) for name, known in layouts.items()}

@@ -39,7 +39,7 @@ def rope(
     check.positive("theta", theta)
     if positions is None:
         positions = jnp.arange(x.shape[-3])
-    angles = (widen(positions) + widen(offset))[..., None] * _frequencies(theta, width)
+    angles = (widen(positions) + widen(offset))[..., None] * frequencies(theta, width).astype("f4")
     return _rotate(x, jnp.cos(angles), jnp.sin(angles), pairing=pairing)
 
 
@@ -83,17 +83,23 @@ def mrope(
     _check_width(check, "sections", 2 * sum(sections))
     check.broadcasts("positions", positions, (*x.shape[:-2], 3))
     check.positive("theta", theta)
-    axis = np.repeat(np.arange(3), sections)
-    if interleaved:
-        turn, dealt_to = np.divmod(np.arange(sum(sections)), 3)
-        axis = np.where(turn < np.take(sections, dealt_to), dealt_to, 0)
-    ladders = (axis == np.arange(3)[:, None]) * _frequencies(theta, 2 * sum(sections))
+    axis = axes_of_pairs(sections, sum(sections), interleaved=interleaved)
+    ladders = (axis == np.arange(3)[:, None]) * frequencies(theta, 2 * sum(sections)).astype("f4")
     angles = (widen(positions)[..., None] * ladders).sum(-2)
     return _rotate(x, jnp.cos(angles), jnp.sin(angles), pairing=pairing)
 
 
-def _frequencies(theta: float, width: int) -> np.ndarray:
-    return (theta ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+def frequencies(theta: float, width: int) -> np.ndarray:
+    """Radians a position, in float64, for each pair of `width` channels."""
+    return theta ** -(np.arange(0, width, 2) / width)
+
+
+def axes_of_pairs(sections: tuple[int, ...], pairs: int, *, interleaved: bool) -> np.ndarray:
+    """For each pair, whether it turns with the time (0), the row (1) or the column (2)."""
+    if not interleaved:
+        return np.repeat(np.arange(3), sections)
+    turn, dealt_to = np.divmod(np.arange(pairs), 3)
+    return np.where(turn < np.take(sections, dealt_to), dealt_to, 0)
 
 
 def _check_heads(op: str, x: Array, pairing: Pairing) -> Checks:

@@ -8,6 +8,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from brojax import nn
 from brojax.nn._attention import Rotary
+from brojax.nn._experts import ExpertLoad
+
+Mixer = nn.SelfAttention | nn.GatedDeltaNet
+MLP = Callable[[Array], Array]
 
 
 class Context(NamedTuple):
@@ -23,33 +27,51 @@ class Context(NamedTuple):
 
 
 class DecoderBlock(nnx.Module):
-    """A block with another mixer or MLP overrides `init_cache`, `_mix` and `_feed_forward`."""
+    """Any mixer with any MLP. Blocks of equal parts have one structure, and so share one trace.
+
+    Args:
+        build_norm: makes the norm in front of each of the two.
+        rotates: whether attention turns its queries and keys by their positions.
+    """
 
     def __init__(
-        self, self_attn: nn.SelfAttention, mlp: Any, build_norm: Callable[[], nn.RMSNorm]
+        self, mixer: Mixer, mlp: MLP, build_norm: Callable[[], Any], *, rotates: bool = True
     ) -> None:
+        self.full_attention, self.rotates = not isinstance(mixer, nn.GatedDeltaNet), rotates
         self.input_layernorm = build_norm()
-        self.self_attn = self_attn
+        if isinstance(mixer, nn.GatedDeltaNet):  # Checkpoints name the mixer after its kind.
+            self.linear_attn = mixer
+        else:
+            self.self_attn = mixer
         self.post_attention_layernorm = build_norm()
         self.mlp = mlp
 
     def init_cache(self, batch_size: int, max_length: int) -> Any:
-        return self.self_attn.init_cache(batch_size, max_length)
+        mixer = self.self_attn if self.full_attention else self.linear_attn
+        return mixer.init_cache(batch_size, max_length)
 
     def _apply(
         self, x: Float[Array, "B T C"], context: Context, cache: Any
-    ) -> tuple[Float[Array, "B T C"], Any, Any]:
-        """Return the new stream, the new cache, and statistics for the auxiliary loss."""
-        mixed, cache = self._mix(self.input_layernorm(x), context, cache)
+    ) -> tuple[Float[Array, "B T C"], Any, ExpertLoad | None]:
+        """Return the new stream, the new cache, and the load on any experts."""
+        mix = self._attend if self.full_attention else self._recur
+        mixed, cache = mix(self.input_layernorm(x), context, cache)
         x = x + mixed
-        fed, statistics = self._feed_forward(self.post_attention_layernorm(x), context)
-        return x + fed, cache, statistics
+        fed, load = self._feed_forward(self.post_attention_layernorm(x), context)
+        return x + fed, cache, load
 
-    def _mix(self, x: Array, context: Context, cache: Any) -> tuple[Array, Any]:
-        rotary, mask, segment_ids = context
+    def _attend(self, x: Array, context: Context, cache: Any) -> tuple[Array, Any]:
+        rotary, mask, segment_ids = context if self.rotates else context._replace(rotary=None)
         if cache is None:
             return self.self_attn(x, rotary=rotary, key_mask=mask, segment_ids=segment_ids), None
         return self.self_attn.extend(cache, x, rotary=rotary, lengths=context.lengths)
 
-    def _feed_forward(self, x: Array, context: Context) -> tuple[Array, Any]:
+    def _recur(self, x: Array, context: Context, cache: Any) -> tuple[Array, Any]:
+        if cache is None:
+            return self.linear_attn(x, mask=context.mask, segment_ids=context.segment_ids), None
+        return self.linear_attn.extend(cache, x, lengths=context.lengths)
+
+    def _feed_forward(self, x: Array, context: Context) -> tuple[Array, ExpertLoad | None]:
+        if isinstance(self.mlp, nn.MixtureOfExperts):
+            return self.mlp.with_load(x, mask=context.mask)
         return self.mlp(x), None

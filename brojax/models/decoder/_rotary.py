@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 
 from brojax.models._settings import Settings
 from brojax.nn._attention import Rotary
+from brojax.ops import _rotary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ class RotaryConfig:
                 f"the config turns {channels} of {head_dim} channels with rope_theta {theta}, "
                 "and brojax needs an even number of a head's channels and a rope_theta above 1"
             )
-        frequencies = theta ** -(np.arange(0, channels, 2) / channels)
+        frequencies = _rotary.frequencies(theta, channels)
         magnitude, length = 1.0, settings.size("max_position_embeddings")
 
         key = "rope_type" if "rope_type" in rope.values else "type"

@@ -1,4 +1,4 @@
-"""One layer of a hybrid."""
+"""The layer of a hybrid, for models of one's own."""
 
 import functools
 import sys
@@ -13,11 +13,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from brojax import nn
-from brojax.models.decoder import Context, DecoderBlock
+from brojax.models.decoder._block import MLP, Context, DecoderBlock, Mixer
 from brojax.models.decoder._rotary import RotaryConfig
 from brojax.nn._delta_net import DeltaNetCache
 from brojax.nn._experts import ExpertLoad
 from brojax.ops._checks import Checks, as_mask
+from brojax.ops._rotary import frequencies
 
 BlockCache = nn.KVCache | DeltaNetCache
 
@@ -66,11 +67,10 @@ class Qwen3NextBlock(DecoderBlock):
             nn.RMSNorm, epsilon=epsilon, zero_centered=True, **options
         )
         options["kernel_init"] = kernel_init
-        self.full_attention = full_attention
-        self.input_layernorm = norm(features)
-        self.post_attention_layernorm = norm(features)
+        mixer: Mixer
+        mlp: MLP
         if full_attention:
-            self.self_attn = nn.SelfAttention(
+            mixer = nn.SelfAttention(
                 features,
                 num_heads=num_heads,
                 num_kv_heads=num_key_heads,
@@ -81,9 +81,9 @@ class Qwen3NextBlock(DecoderBlock):
                 gated=True,
                 **options,
             )
-            self._rotary = _plain_rotary(self.self_attn.head_dim, rotary_dim, rope_theta)
+            self._rotary = _plain_rotary(mixer.head_dim, rotary_dim, rope_theta)
         else:
-            self.linear_attn = nn.GatedDeltaNet(
+            mixer = nn.GatedDeltaNet(
                 features,
                 num_heads=num_heads,
                 num_key_heads=num_key_heads,
@@ -95,9 +95,9 @@ class Qwen3NextBlock(DecoderBlock):
                 **options,
             )
         if num_experts is None:
-            self.mlp = nn.GatedMLP(features, hidden_features, **options)
+            mlp = nn.GatedMLP(features, hidden_features, **options)
         else:
-            self.mlp = nn.MixtureOfExperts(
+            mlp = nn.MixtureOfExperts(
                 features,
                 hidden_features,
                 num_experts=num_experts,
@@ -106,6 +106,7 @@ class Qwen3NextBlock(DecoderBlock):
                 shared_features=shared_features,
                 **options,
             )
+        super().__init__(mixer, mlp, functools.partial(norm, features))
 
     def __call__(
         self,
@@ -131,10 +132,6 @@ class Qwen3NextBlock(DecoderBlock):
         x, _, load = self._apply(x, Context(rotary, as_mask(mask), segment_ids), None)
         return x, load
 
-    def init_cache(self, batch_size: int, max_length: int) -> BlockCache:
-        mixer = self.self_attn if self.full_attention else self.linear_attn
-        return mixer.init_cache(batch_size, max_length)
-
     def extend(
         self,
         cache: BlockCache,
@@ -152,23 +149,11 @@ class Qwen3NextBlock(DecoderBlock):
         mask = None if lengths is None else steps < lengths[:, None]
         return self._apply(x, Context(rotary, mask), cache)[:2]
 
-    def _mix(self, x: Array, context: Context, cache: Any) -> tuple[Array, Any]:
-        if self.full_attention:
-            return super()._mix(x, context, cache)
-        if cache is None:
-            return self.linear_attn(x, mask=context.mask, segment_ids=context.segment_ids), None
-        return self.linear_attn.extend(cache, x, lengths=context.lengths)
-
-    def _feed_forward(self, x: Array, context: Context) -> tuple[Array, Any]:
-        if isinstance(self.mlp, nn.MixtureOfExperts):
-            return self.mlp.with_load(x, mask=context.mask)
-        return super()._feed_forward(x, context)
-
 
 def _plain_rotary(head_dim: int, channels: int | None, theta: float) -> RotaryConfig:
     channels = max(head_dim // 8, 1) * 2 if channels is None else channels
     check, fits = Checks("Qwen3NextBlock"), channels % 2 == 0 and 0 < channels <= head_dim
     check.require(fits, "rotary_dim", f"is {channels}", f"to be even, from 2 to {head_dim}")
     check.positive("rope_theta", theta)
-    frequencies = tuple(theta ** -(i / channels) for i in range(0, channels, 2))
-    return RotaryConfig(frequencies, magnitude=1.0, context_length=sys.maxsize)
+    ladder = tuple(frequencies(theta, channels).tolist())
+    return RotaryConfig(ladder, magnitude=1.0, context_length=sys.maxsize)

@@ -13,7 +13,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from brojax import nn, ops
+from brojax.nn._plain_mlp import PlainMLP
 from brojax.ops._checks import Checks
+from brojax.ops._rotary import frequencies
 from brojax.sharding import per_shard
 
 
@@ -58,7 +60,7 @@ class QwenVLVisionBlock(nnx.Module):
         self.norm1, self.norm2 = norm(features, **options), norm(features, **options)
         options |= {"kernel_init": kernel_init, "use_bias": True}
         self.attn = _Attention(features, num_heads, rope_theta, **options)
-        mlp = nn.GatedMLP if gated else _MLP
+        mlp = nn.GatedMLP if gated else PlainMLP
         self.mlp = mlp(features, hidden_features, activation=activation, **options)
 
     def __call__(
@@ -98,9 +100,8 @@ class _Attention(nnx.Module):
         q, k, v = jnp.unstack(self.qkv(x).reshape(*x.shape[:-1], 3, self.num_heads, -1), axis=-3)
         if positions is not None:
             # The first half of a head's pairs turns with the row, and the second with the column.
-            pairs = q.shape[-1] // 4
-            frequencies = (self.theta ** -(np.arange(pairs) / pairs)).astype(np.float32)
-            angles = jnp.asarray(positions, jnp.float32)[..., None] * frequencies
+            ladder = frequencies(self.theta, q.shape[-1] // 2).astype(np.float32)
+            angles = jnp.asarray(positions, jnp.float32)[..., None] * ladder
             angles = angles.reshape(*x.shape[:-1], -1)
             rotate = functools.partial(ops.rope_apply, cos=jnp.cos(angles), sin=jnp.sin(angles))
             q, k = rotate(q, pairing="half"), rotate(k, pairing="half")
@@ -118,15 +119,3 @@ class _Attention(nnx.Module):
         else:
             heads = per_shard(attend_in_each, q, k, v, offsets, axes=("b",) * 4, result_axes="b")
         return self.proj(heads.reshape(x.shape))
-
-
-class _MLP(nnx.Module):
-    def __init__(
-        self, features: int, hidden: int, *, activation: Callable[[Array], Array], **options: Any
-    ) -> None:
-        self.activation = activation
-        self.fc1 = nn.Linear(features, hidden, **options)
-        self.fc2 = nn.Linear(hidden, features, **options)
-
-    def __call__(self, x: Array) -> Array:
-        return self.fc2(self.activation(self.fc1(x)))

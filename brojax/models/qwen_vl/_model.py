@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from brojax import ops
 from brojax.models._settings import Settings
-from brojax.models.decoder import CausalDecoder, DecoderModel, Embedded
+from brojax.models.decoder import BareDecoder, DecoderModel, Embedded, SequenceClassifier, TextModel
 from brojax.models.qwen_vl._config import QwenVLConfig, read_config
 from brojax.models.qwen_vl._inputs import split_media
 from brojax.models.qwen_vl._patches import Patches, bucket
@@ -72,16 +72,25 @@ class SeeingDecoder(DecoderModel):
         else:
             mlps = [f"blocks.{i}.mlp" for i in range(vision.depth)]
             mlps += [f"deepstack_merger_list.{i}" for i in range(len(vision.deepstack_blocks))]
-            tower = {f"{mlp}.fc": f"{mlp}.linear_fc" for mlp in (*mlps, "merger")}
+            tower = {f"{m}.fc{i}": f"{m}.linear_fc{i}" for m in (*mlps, "merger") for i in "12"}
         flat = {f"visual.{path}": f"visual.{name}" for path, name in (tower | {"": ""}).items()}
         nested = {path: f"model.{name}" for path, name in flat.items()}
         nested["model."] = "model.language_model."
         return (flat, nested) if older else (nested, flat)
 
 
-class QwenVL(SeeingDecoder, CausalDecoder):
+class BareQwenVL(BareDecoder, SeeingDecoder):
+    """A decoder that also sees, without a head."""
+
+
+class QwenVLClassifier(SequenceClassifier, SeeingDecoder):
+    """A classifier that also sees."""
+
+
+class QwenVL(SeeingDecoder, TextModel):
     """A language model that also sees."""
 
+    _bare, _classifier = BareQwenVL, QwenVLClassifier
     _per_token = ("_cells", "_positions")
 
     def _span(self, real: Bool[Array, "B T"], inputs: dict[str, Any]) -> Int[Array, " B"]:

@@ -15,9 +15,10 @@ from brojax import nn, ops
 from brojax.models._blocks import run_block
 from brojax.models.qwen_vl._block import QwenVLVisionBlock
 from brojax.models.qwen_vl._patches import Patches
-from brojax.models.qwen_vl._vision_config import VisionConfig, exact_gelu
+from brojax.models.qwen_vl._vision_config import VisionConfig
 from brojax.nn._layout import OnDisk, stored_as
 from brojax.nn._parameters import filled, value_of
+from brojax.nn._plain_mlp import PlainMLP
 
 
 class VisionTower(nnx.Module):
@@ -117,7 +118,7 @@ class _PatchEmbed(nnx.Module):
         return ops.linear(jnp.asarray(pixels, self.dtype), self.kernel[...], value_of(self.bias))
 
 
-class _Merger(nnx.Module):
+class _Merger(PlainMLP):
     """Joins a cell's patches. It normalises `norm_features` at a time: a patch, or a whole cell."""
 
     def __init__(
@@ -125,11 +126,10 @@ class _Merger(nnx.Module):
     ) -> None:
         self.features = config.features * config.patches_per_cell
         self.norm = config.norm(norm_features, **options)
-        self.fc1 = nn.Linear(self.features, self.features, kernel_init=init, **options)
-        self.fc2 = nn.Linear(self.features, config.out_features, kernel_init=init, **options)
+        sizes = self.features, self.features, config.out_features
+        super().__init__(*sizes, kernel_init=init, **options)
 
     def __call__(self, x: Float[Array, "*parts T C"]) -> Float[Array, "*parts cells out"]:
         parts = x.shape[:-2]
         x = self.norm(x.reshape(*parts, -1, self.norm.num_features))
-        x = x.reshape(*parts, -1, self.features)
-        return self.fc2(exact_gelu(self.fc1(x)))
+        return super().__call__(x.reshape(*parts, -1, self.features))

@@ -9,11 +9,7 @@ from jaxtyping import Array
 
 from brojax import nn, ops
 from brojax.models._settings import Settings
-
-
-def exact_gelu(x: Array) -> Array:
-    return ops.gelu(x, approximate=False)
-
+from brojax.nn._plain_mlp import exact_gelu
 
 _ACTIVATIONS = {
     "quick_gelu": ops.quick_gelu,
@@ -53,7 +49,7 @@ class VisionConfig:
     def read(cls, settings: Settings, model_type: str, out_features: int) -> Self:
         read_generation = {"qwen2_vl": _qwen2, "qwen2_5_vl": _qwen2_5}.get(model_type, _qwen3)
         fields = read_generation(settings)
-        if model_type == "qwen3_vl":
+        if model_type in ("qwen3_vl", "qwen3_vl_moe"):
             fields["deepstack_blocks"] = settings.integers("deepstack_visual_indexes", (8, 16, 24))
         key = "hidden_size" if model_type == "qwen2_vl" else "out_hidden_size"
         if settings.size(key, 3584) != out_features:

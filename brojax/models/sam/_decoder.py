@@ -16,9 +16,10 @@ from jaxtyping import Array, Bool, Float
 from brojax import nn, ops
 from brojax.models._blocks import run_block
 from brojax.models.sam._config import MaskDecoderConfig
-from brojax.models.sam._encoder import MLP, exact_gelu
+from brojax.models.sam._encoder import MLP
 from brojax.models.sam._prompts import learned_tokens
 from brojax.nn._layout import OnDisk, stored_as
+from brojax.nn._plain_mlp import exact_gelu
 
 Tokens = Float[Array, "B N T C"]
 Cells = Float[Array, "B #N S C"]
@@ -65,7 +66,7 @@ class TwoWayBlock(nnx.Module):
         # As in transformers, attention_downsample_rate applies only to the final attention.
         self.cross_attn_token_to_image = Attention(config, 2, **options)
         self.layer_norm2 = norm()
-        self.mlp = MLP(config.hidden_size, config.mlp_dim, ops.relu, **options)
+        self.mlp = MLP(config.hidden_size, config.mlp_dim, activation=ops.relu, **options)
         self.layer_norm3 = norm()
         self.cross_attn_image_to_token = Attention(config, 2, **options)
         self.layer_norm4 = norm()

@@ -1,7 +1,6 @@
 """The image encoder: a vision transformer whose blocks attend in windows or over the whole grid."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,23 +12,10 @@ from jaxtyping import Array, Float
 from brojax import nn, ops
 from brojax.models._blocks import run_block
 from brojax.models.sam._config import EncoderConfig
+from brojax.nn._plain_mlp import PlainMLP
 from brojax.ops._checks import PerAxis
 
-
-def exact_gelu(x: Array) -> Array:
-    return ops.gelu(x, approximate=False)
-
-
-class MLP(nnx.Module):
-    def __init__(
-        self, features: int, hidden: int, activation: Callable[[Array], Array], **options: Any
-    ) -> None:
-        self.activation = activation
-        self.lin1 = nn.Linear(features, hidden, **options)
-        self.lin2 = nn.Linear(hidden, features, **options)
-
-    def __call__(self, x: Float[Array, "*batch C"]) -> Float[Array, "*batch C"]:
-        return self.lin2(self.activation(self.lin1(x)))
+MLP = functools.partial(PlainMLP, names=("lin1", "lin2"))
 
 
 class SamBlock(nnx.Module):
@@ -65,7 +51,7 @@ class SamBlock(nnx.Module):
             **options,
         )
         self.layer_norm2 = nn.LayerNorm(features, epsilon=epsilon, **options)
-        self.mlp = MLP(features, hidden_features or 4 * features, exact_gelu, **options)
+        self.mlp = MLP(features, hidden_features or 4 * features, **options)
 
     def __call__(self, x: Float[Array, "B rows columns C"]) -> Float[Array, "B rows columns C"]:
         x = x + self.attn(self.layer_norm1(x))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from brojax import nn
 from brojax.models.sam._config import PromptConfig
-from brojax.models.sam._encoder import exact_gelu
+from brojax.nn._plain_mlp import exact_gelu
 
 # What a point's label means.
 BACKGROUND, FOREGROUND, TOP_LEFT, BOTTOM_RIGHT = range(4)
