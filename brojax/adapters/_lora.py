@@ -45,7 +45,7 @@ def add_lora(
     check.require(alpha is None or 0 < alpha < math.inf, "alpha", f"is {alpha}", "to be above 0")
 
     known = adaptable_layers(model)
-    tables = model._tables() if isinstance(model, LanguageModel) else ()
+    tables: tuple[str, ...] = model._tables() if isinstance(model, LanguageModel) else ()
     layers = chosen_layers(model, known, targets, "add_lora")
     for name, layer in layers.items():
         if isinstance(known[tables[0]] if layer is None else layer, LoRA):

@@ -1,6 +1,7 @@
 """Writes a model as a Hugging Face folder."""
 
 import copy
+import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ from brojax.checkpoint._tensors import (
     write_tensors,
 )
 from brojax.models._pretrained import Origin, Pretrained
+from brojax.models._registry import config_of
 from brojax.models._settings import Settings
 from brojax.sharding._hosts import write_once
 
@@ -66,12 +68,14 @@ def save(
     """
     if not isinstance(model, Pretrained):
         raise TypeError(
-            f"save takes a model from load or from_config, and got a {type(model).__name__}; "
+            f"save takes a models.Pretrained, as load gives, and got a {type(model).__name__}; "
             "save_weights takes any module"
         )
     folder, dtype = local_path(folder), float_type("dtype", dtype)
     weights = weights_on_disk(model, model._origin.tensor_names)
     origin = origin_with(model, processor)
+    if origin.file(CONFIG) is None:
+        origin = dataclasses.replace(origin, files=((CONFIG, as_json(config_of(model))),))
     files = files_to_save(origin)
     config = config_in(files)
     model._describe(config)

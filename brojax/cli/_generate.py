@@ -100,7 +100,7 @@ def _encode(
         raise ValueError("generate needs a language model, and this one has no tokenizer")
     if images and not processor._image_marker:
         raise ValueError("--image needs a Qwen-VL, and this model reads only text")
-    options = {"images": images} if images else {}
+    options: dict[str, Any] = {"images": images} if images else {}
     template = Template(processor.tokenizer)
     is_templated = chat and template.source and not template.has_written(prompt)
     if processor._image_marker not in prompt:

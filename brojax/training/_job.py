@@ -53,7 +53,8 @@ class Job:
         if recipe.freeze_vision and outline._encoder_and_rest is None:
             raise ValueError(f"--freeze-vision needs an image encoder, and {recipe.model} has none")
         # Where only a part of the model may change: the other part, and that one.
-        frozen, self.part = outline._encoder_and_rest if recipe.freeze_vision else (None, None)
+        parts: Any = outline._encoder_and_rest if recipe.freeze_vision else (None, None)
+        frozen, self.part = parts
         self.targets = self.part if recipe.lora_targets is None else self._targets(outline, frozen)
 
         entry = entry_for(read_json(self.base.folder / CONFIG))

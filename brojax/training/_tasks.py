@@ -60,7 +60,7 @@ class TextTask:
             self.processor._add_tokens(list(recipe.add_token))
         self.fit(outline)
         usual = min(512 if target().is_cpu else 2048, outline.config.context_length)
-        options = recipe.batching | {"seq_len": recipe.seq_len or usual, "chat": recipe.chat}
+        options: Any = {"seq_len": recipe.seq_len or usual, "chat": recipe.chat, **recipe.batching}
         dataset = brojax.load_dataset(recipe.data, self.processor, outline, **options)
         self.dataset = on_one_date(dataset, date)
         self.batches: int | None = len(self.dataset)
