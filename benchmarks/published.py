@@ -52,7 +52,8 @@ def brojax_model(config, *, only="", **dtypes):
     from flax import nnx
 
     import brojax
-    from brojax.checkpoint._names import region, weights_on_disk
+    from brojax.checkpoint._names import weights_on_disk
+    from brojax.checkpoint._pieces import outline, region
 
     def read(name, shape, dtype, index=None):
         return random_weight(name, shape, dtype)[index or ...]
@@ -61,7 +62,7 @@ def brojax_model(config, *, only="", **dtypes):
         dtype = weight.variable.dtype
         tensors = {
             name: SimpleNamespace(read=functools.partial(read, name, like.shape, dtype))
-            for name, like in weight.templates()
+            for name, like in outline([weight]).items()
         }
         value = weight.assemble(tensors, dtype, region(weight.variable.shape))
         weight.variable.set_value(jax.device_put(value))

@@ -8,6 +8,7 @@ from .adapters import load_lora as load_lora
 from .adapters import merge_lora as merge_lora
 from .adapters import quantize as quantize
 from .adapters import save_lora as save_lora
+from .checkpoint import StoredAs as StoredAs
 from .checkpoint import from_config as from_config
 from .checkpoint import load as load
 from .checkpoint import load_weights as load_weights

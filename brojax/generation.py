@@ -167,7 +167,10 @@ def _check(
     key: PRNGKeyArray | None,
 ) -> None:
     if not isinstance(model, LanguageModel):
-        raise TypeError(f"generate takes a language model, and got a {type(model).__name__}")
+        raise TypeError(
+            f"generate takes a language model, and got a {type(model).__name__}, which has no head "
+            "that predicts tokens"
+        )
     check = Checks("generate")
     check.at_least("max_new_tokens", max_new_tokens, 0)
     check.at_least("temperature", temperature, 0)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import types
 
@@ -7,6 +8,9 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from brojax import _compat
+from tests import shapes
+
+shapes.install()
 
 # An interpreted warpgroup blocks one of XLA's threads while it waits on a barrier, and XLA starts
 # only one for each core. With too few, a kernel of several warpgroups deadlocks.
@@ -76,6 +80,15 @@ def attach(monkeypatch):
 
     yield attach
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def shapes_are_checked_in_the_op_tests(request):
+    """Not on a card, whose machine may lack the checker."""
+    room = request.path.relative_to(request.config.rootpath).parts[1]
+    wanted = room in ("ops", "pallas") and not request.node.get_closest_marker("card")
+    with shapes.checking() if wanted else contextlib.nullcontext():
+        yield
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -9,17 +9,18 @@ from flax import nnx
 
 from brojax._disk import local_path
 from brojax.adapters._frozen import may_have_changed
+from brojax.adapters._fused import joined, joint_rank_and_alpha
 from brojax.adapters._layers import adaptable_layers
 from brojax.adapters._lora import adapters_of
 from brojax.adapters._peft_format import (
     PREFIX,
     WEIGHTS,
-    Prefixes,
     covers,
     factor_names,
-    layer_name,
     layer_of,
+    layers_by_name,
     named_weights,
+    names_of,
     namings,
 )
 from brojax.adapters._tables import untie
@@ -36,7 +37,9 @@ from brojax.checkpoint._companions import (
     write_files,
 )
 from brojax.checkpoint._folder import ADAPTER_CONFIG, CONFIG, Source, companion_files
-from brojax.checkpoint._names import Weight
+from brojax.checkpoint._pieces import Weight, outline, tensors
+from brojax.checkpoint._placing import is_abstract
+from brojax.checkpoint._rename import Rename
 from brojax.checkpoint._tensors import write_tensors
 from brojax.models._language_model import HEAD, LanguageModel
 from brojax.models._pretrained import Origin
@@ -60,19 +63,20 @@ def save_lora(
     """
     if isinstance(model, LanguageModel) and isinstance(model.get_input_embeddings(), LoRA):
         untie(model := nnx.clone(model))
-    prefixes, origin = namings(model)[0], origin_with(model, processor)
-    adapters = {layer_name(p, prefixes): a for p, a in adapters_of(model, "save_lora").items()}
-    weights, modules = _changed_weights(model, prefixes)
-    first = next(iter(adapters.values()))
+    rename, origin = namings(model)[0], origin_with(model, processor)
+    adapters = _fused_layers(model, rename)
+    weights, modules = _changed_weights(model, rename)
+    settings = {name: joint_rank_and_alpha(layers) for name, layers in adapters.items()}
+    rank, alpha = next(iter(settings.values()))
     config = {
         "peft_type": "LORA",
         **_task(model, origin),
         "base_model_name_or_path": base_model and str(base_model),
         "revision": dict(origin.commits).get(str(base_model)),
-        "r": int(first.rank),
-        "lora_alpha": first.alpha,
-        "rank_pattern": {name: a.rank for name, a in adapters.items() if a.rank != first.rank},
-        "alpha_pattern": {name: a.alpha for name, a in adapters.items() if a.alpha != first.alpha},
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {name: r for name, (r, _) in settings.items() if r != rank},
+        "alpha_pattern": {name: a for name, (_, a) in settings.items() if a != alpha},
         "target_modules": sorted(adapters),
         "modules_to_save": modules or None,
     }
@@ -80,51 +84,67 @@ def save_lora(
         config["ensure_weight_tying"] = True
     folder, files = local_path(folder), files_to_save(origin)
     is_needed = processor is not None or origin.has_new_files or files != dict(origin.files)
-    factors = {
-        key: factor[...]
-        for name, a in adapters.items()
-        for key, factor in zip(factor_names(name, a), (a.lora_a, a.lora_b), strict=True)
-    }
+    own = [layer for layers in adapters.values() for layer in layers if isinstance(layer, LoRA)]
+    variables = [x for layer in own for x in (layer.lora_a, layer.lora_b)]
 
     def write(values: Iterator[np.ndarray]) -> None:
-        tensors = {key: next(values).mT for key in factors}
-        for weight in weights:
-            for name, tensor in weight.tensors(next(values)):
-                layer, _, leaf = name.rpartition(".")
-                tensors[f"{layer}.base_layer.{leaf}" if layer in adapters else name] = tensor
-        _write_folder(folder, config, tensors, origin, files, is_needed=is_needed)
+        written: dict[str, np.ndarray] = {}
+        for name, layers in adapters.items():
+            a, b, _ = joined(layers, values)
+            written |= zip(factor_names(name, layers[0]), (a.mT, b.mT), strict=True)
+        for name, tensor in tensors(weights, values):
+            layer, _, leaf = name.rpartition(".")
+            written[f"{layer}.base_layer.{leaf}" if layer in adapters else name] = tensor
+        _write_folder(folder, config, written, origin, files, is_needed=is_needed)
 
-    write_once(write, [*factors.values(), *(weight.variable.get_value() for weight in weights)])
+    write_once(write, [x.get_value() for x in (*variables, *(w.variable for w in weights))])
 
 
-def _changed_weights(model: nnx.Module, prefixes: Prefixes) -> tuple[list[Weight], list[str]]:
+def _fused_layers(model: nnx.Module, rename: Rename) -> dict[str, list[Any]]:
+    """For each of PEFT's layers that has an adapter, those of the model that it stands for."""
+    layers, adapted = adaptable_layers(model), adapters_of(model, "save_lora").keys()
+    groups = layers_by_name(model, rename)
+    if homeless := adapted - {path for paths in groups.values() for path in paths}:
+        raise ValueError(
+            f"save_lora: PEFT's format has no place for the adapter of {min(homeless)}, whose "
+            "weight the checkpoint cuts up or reshapes; call merge_lora, and then save"
+        )
+    return {
+        name: [layers[p] for p in paths] for name, paths in groups.items() if adapted & {*paths}
+    }
+
+
+def _changed_weights(model: nnx.Module, rename: Rename) -> tuple[list[Weight], list[str]]:
     """The weights to write, and the layers to list as `modules_to_save`.
 
     PEFT needs every tensor of such a layer. It loads a tensor of any other into the base model.
     """
-    weights = named_weights(model, prefixes)
-    by_name = {name: w for own, w in weights.items() for name in (own, *w.copies)}
-    changed = {name for name, weight in by_name.items() if may_have_changed(weight.variable)}
-    plain = {layer_of(name) for name in by_name}
+    weights, layers = named_weights(model, rename), adaptable_layers(model)
+    changed = outline([weight for weight in weights if may_have_changed(weight.variable)]).keys()
+    plain = {layer_of(name) for name in outline(weights)}
     wrapped = {
-        layer_name(path, prefixes)
-        for path, layer in adaptable_layers(model).items()
-        if isinstance(layer, Int8Linear | LoRA)
+        name
+        for name, paths in layers_by_name(model, rename).items()
+        if any(isinstance(layers[path], Int8Linear | LoRA) for path in paths)
     }
     modules = {  # Those whose name covers no other layer.
         module
         for module in {layer_of(name) for name in changed} - wrapped - {""}
         if not any(covers(module, other) for other in (plain | wrapped) - {module})
     }
-    written = [w for name, w in weights.items() if name in changed or layer_of(name) in modules]
+    written = [
+        w for w in weights if any(x in changed or layer_of(x) in modules for x in names_of(w))
+    ]
+    if int8 := [weight.path for weight in written if is_abstract(weight.variable)]:
+        raise ValueError(f"save_lora: {int8[0]} has no float values, and has to be written whole")
     return written, sorted(modules)
 
 
 def _task(model: nnx.Module, origin: Origin) -> dict[str, Any]:
     """PEFT has no task type for a model that sees, and builds one from the name of its class."""
     entry = entry_for(config_in(dict(origin.files)))
-    if name := entry and entry.transformers_class:
-        mapping = {"base_model_class": name, "parent_library": "transformers"}
+    if entry and entry.transformers_class and type(model) is entry.part("model"):
+        mapping = {"base_model_class": entry.transformers_class, "parent_library": "transformers"}
         return {"task_type": None, "auto_mapping": mapping}
     return {"task_type": "CAUSAL_LM" if isinstance(model, LanguageModel) else None}
 

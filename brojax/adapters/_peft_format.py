@@ -1,24 +1,31 @@
 """PEFT's names for a model's layers and weights, and the settings of its adapter_config.json."""
 
+import itertools
 import math
+import operator
 import re
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax import nnx
 
-from brojax.adapters._frozen import own_weights
-from brojax.adapters._layers import EMBEDDINGS
+from brojax.adapters._frozen import freeze, own_weights
+from brojax.adapters._layers import EMBEDDINGS, adaptable_layers
 from brojax.checkpoint._folder import read_json
-from brojax.checkpoint._names import Weight, renamed
+from brojax.checkpoint._laying_out import laid_out
+from brojax.checkpoint._pieces import Weight
+from brojax.checkpoint._rename import Rename, Renamer, StoredAs, renamed
+from brojax.checkpoint._torch import in_torch
+from brojax.checkpoint._variables import Found
 from brojax.models._pretrained import Pretrained
 from brojax.models._settings import Settings
 from brojax.nn._int8 import Int8Linear
-from brojax.nn._layout import stored_as
+from brojax.nn._layout import OnDisk, stored_as
+from brojax.nn._linear import Linear
 from brojax.nn._lora import LoRA
 
 WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
-Prefixes = dict[str, str]
 
 # Settings that are applied here, that the tensors spell out, or that leave a trained adapter's
 # output as it is. Any other must be unset.
@@ -28,19 +35,27 @@ _UNDERSTOOD = {
     "layers_pattern", "auto_mapping", "base_model_name_or_path", "revision", "task_type",
     "inference_mode", "peft_version", "lora_dropout", "megatron_core", "qalora_group_size",
     "eva_config", "runtime_config", "modules_to_save", "ensure_weight_tying", "modules_to_tie",
-    "target_modules_to_tie", "trainable_token_indices",
+    "target_modules_to_tie", "trainable_token_indices", "fan_in_fan_out",
 }  # fmt: skip
 
 
-def namings(model: nnx.Module) -> list[Prefixes]:
+def namings(model: nnx.Module) -> list[Rename]:
     """Each way of naming the model's parts. The first is that of transformers' modules."""
-    layouts = model._prefixes() if isinstance(model, Pretrained) else ({},)
-    # However its checkpoint lies, a vision tower is under `model` once transformers has loaded it.
-    return sorted(layouts, key=lambda prefixes: "model.visual." not in prefixes.values())
+    return list(model._module_names() if isinstance(model, Pretrained) else ({},))
 
 
-def layer_name(path: str, prefixes: Prefixes) -> str:
-    return renamed(f"{path}.", prefixes)[:-1]
+def layers_by_name(model: nnx.Module, rename: Rename) -> dict[str, list[str]]:
+    """The paths of the layers that each of PEFT's stands for, in the order of their outputs.
+
+    There are several where the checkpoint fuses them. One that it cuts up or reshapes is left out.
+    """
+    renamer, places = Renamer(rename), []
+    for path in adaptable_layers(model):
+        match renamer(f"{path}.weight"):
+            case [StoredAs(str(name), shape=None, axis=0, part=part)] if name.endswith(".weight"):
+                places.append((layer_of(name), part or 0, path))
+    groups = itertools.groupby(sorted(places), operator.itemgetter(0))
+    return {name: [path for *_, path in group] for name, group in groups}
 
 
 def factor_names(name: str, layer: Any) -> tuple[str, str]:
@@ -49,22 +64,37 @@ def factor_names(name: str, layer: Any) -> tuple[str, str]:
     return f"{name}.lora_A.weight", f"{name}.lora_B.weight"
 
 
-def named_weights(model: nnx.Module, prefixes: Prefixes) -> dict[str, Weight]:
-    """The model's own weights, as transformers' modules name and hold them without adapters."""
-    nodes, weights = dict(nnx.iter_graph(model)), {}
-    aliases = model._aliases() if isinstance(model, Pretrained) else {}
-    for (*path, attribute), variable in own_weights(model).items():
-        layer = nodes[tuple(path)]
-        on_disk = {} if isinstance(layer, Int8Linear) else getattr(layer, "_on_disk", {})
-        # Experts are held as one tensor, which is the last of their layouts.
-        (piece,) = on_disk.get(attribute, stored_as(str(attribute)))[-1]
+def named_weights(model: nnx.Module, rename: Rename) -> list[Weight]:
+    """The model's own weights, as transformers' modules name and hold them without adapters.
+
+    An abstract weight that never changes stands for an int8 layer's.
+    """
+    nodes, variables, found = dict(nnx.iter_graph(model)), own_weights(model), []
+    for place, node in nodes.items():
+        if isinstance(node, Int8Linear):
+            stand_in = nnx.Param(jax.ShapeDtypeStruct(node.int8_kernel.shape, "f4"))
+            freeze(nnx.List([stand_in]))
+            variables[*place, "kernel"] = stand_in
+    for (*path, attribute), variable in variables.items():
+        layouts = _on_disk(nodes[tuple(path)]).get(attribute) or stored_as(str(attribute))
+        whole = next(x for x in layouts if not x[0].part)  # Experts are held as one tensor.
         if path and isinstance(nodes[tuple(path[:-1])], LoRA):
             path.pop()
-        own = ".".join(map(str, (*path, piece.name)))
-        copies = tuple(renamed(alias, prefixes) for alias in aliases if aliases[alias] == own)
-        name = renamed(own, prefixes)
-        weights[name] = Weight(variable, (piece._replace(name=name),), copies)
-    return weights
+        layer = "".join(f"{key}." for key in path)
+        pieces = tuple(piece._replace(name=layer + piece.name) for piece in whole)
+        found.append(Found(f"{layer}{attribute}", variable, (pieces,)))
+    aliases = model._aliases() if isinstance(model, Pretrained) else {}
+    copies = {renamed(own, rename): (renamed(alias, rename),) for alias, own in aliases.items()}
+    weights = laid_out(found, rename, check=False)
+    return [weight._replace(copies=copies.get(weight.pieces[0].name, ())) for weight in weights]
+
+
+def names_of(weight: Weight) -> set[str]:
+    return {piece.name for piece in weight.pieces if piece.role != "counter"}
+
+
+def _on_disk(layer: Any) -> OnDisk:
+    return Linear._on_disk if isinstance(layer, Int8Linear) else in_torch(layer)
 
 
 def layer_of(tensor: str) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from brojax.adapters._frozen import freeze, keep_training, may_have_changed
+from brojax.adapters._fused import Factors, taken_apart
 from brojax.adapters._layers import adaptable_layers, replace_layers
 from brojax.adapters._lora import adapted_weight, with_adapter
 from brojax.adapters._peft_format import (
@@ -19,8 +20,9 @@ from brojax.adapters._peft_format import (
     WEIGHTS,
     factor_names,
     is_saved_module,
-    layer_name,
+    layers_by_name,
     named_weights,
+    names_of,
     namings,
     rank_and_alpha,
     read_config,
@@ -37,8 +39,10 @@ from brojax.checkpoint._folder import (
     locate,
     read_companions,
 )
-from brojax.checkpoint._names import region
-from brojax.checkpoint._tensors import Stored, read_headers, require_same_tensors
+from brojax.checkpoint._mismatch import require_same_tensors
+from brojax.checkpoint._pieces import outline, region
+from brojax.checkpoint._rename import Rename
+from brojax.checkpoint._tensors import Stored, read_headers
 from brojax.models._language_model import HEAD, LanguageModel
 from brojax.models._pretrained import Pretrained
 from brojax.nn._int8 import Int8Linear
@@ -81,9 +85,10 @@ class _Adapter:
         self.model, self.file = model, folder / WEIGHTS
         self.config, self.stored = read_config(folder / ADAPTER_CONFIG), _read_tensors(self.file)
         self.layers = {p: getattr(x, "base", x) for p, x in adaptable_layers(model).items()}
-        self.prefixes = max(namings(model), key=self._matches)
-        self.names = {path: layer_name(path, self.prefixes) for path in self.layers}
-        self.adapted = [path for path in self.layers if set(self._factors(path)) & {*self.stored}]
+        self.rename = max(namings(model), key=self._matches)
+        self.paths = layers_by_name(model, self.rename)
+        self.names = {path: name for name, paths in self.paths.items() for path in paths}
+        self.adapted = [name for name in self.paths if set(self._factors(name)) & {*self.stored}]
         is_text = isinstance(model, LanguageModel)
         self.table_paths = model._tables() if is_text else ()
         self.tables = [f"{self.names[path]}.weight" for path in self.table_paths]
@@ -91,18 +96,23 @@ class _Adapter:
         self.rows = max(sum(sizes, ()), default=model.config.vocab_size if is_text else 0)
 
     def check(self) -> None:
-        weights = named_weights(self.model, self.prefixes)
-        may_hold: dict[str, Any] = dict(t for w in weights.values() for t in w.templates())
-        may_hold |= {f"{self.names[p]}.weight": _floats(*self._shape(p)[::-1]) for p in self._int8}
+        weights = named_weights(self.model, self.rename)
+        may_hold: dict[str, Any] = outline(weights)
         for name in self.tables:
             may_hold[name] = _floats(self.rows, self.model.get_input_embeddings().features)
-        promised = {name for name in weights if is_saved_module(self.config, name)}
+        promised = {
+            name
+            for names in map(names_of, weights)
+            if any(x in self.stored or is_saved_module(self.config, x) for x in names)
+            for name in names
+        }
         expected = {name: may_hold[name] for name in promised | (may_hold.keys() & self.stored)}
-        for path in self.adapted:
-            *stack, inputs, outputs = self._shape(path)
-            rank, _ = rank_and_alpha(self.config, self.names[path])
+        for name in self.adapted:
+            *stack, inputs, _ = self._shape(self.paths[name][0])
+            outputs = sum(self._shape(path)[-1] for path in self.paths[name])
+            rank, _ = rank_and_alpha(self.config, name)
             shapes = _floats(*stack, rank, inputs), _floats(*stack, outputs, rank)
-            expected |= zip(self._factors(path), shapes, strict=True)
+            expected |= zip(self._factors(name), shapes, strict=True)
         for table, (key, ids) in self._token_rows().items():
             if not all(0 <= i < self.rows for i in ids):
                 self.config.refuse("trainable_token_indices", f"ids below {self.rows}")
@@ -110,7 +120,8 @@ class _Adapter:
         require_same_tensors(self.file, self.stored, expected)
         if not self.adapted:
             raise ValueError(f"{self.file} holds no adapter")
-        for name, weight in weights.items():
+        for weight in weights:
+            name = weight.pieces[0].name
             if weight.variable.has_metadata("from_adapter") and name not in self.stored:
                 raise ValueError(
                     f"load_lora: an earlier adapter replaced {name}, and this one would keep that; "
@@ -122,9 +133,11 @@ class _Adapter:
         model = self.model
         stay_tied = self._share_tables() if self.tables else False
         old = [layer for layer in adaptable_layers(model).values() if isinstance(layer, LoRA)]
-        whole = [self.layers[p] for p in self._int8 if f"{self.names[p]}.weight" in self.stored]
+        whole = [
+            self.layers[p] for p, name in self.names.items() if f"{name}.weight" in self.stored
+        ]
         replace_layers(model, {adapter: adapter.base for adapter in old})
-        replace_layers(model, {layer: layer._as_float() for layer in whole})
+        replace_layers(model, {x: x._as_float() for x in whole if isinstance(x, Int8Linear)})
         if self.tables and not stay_tied:
             untie(model)
         freeze(model)
@@ -133,19 +146,20 @@ class _Adapter:
         replaced = set(self._replace_weights())
 
         layers, adapters = adaptable_layers(model), {}
-        for path in self.adapted:
-            tensors = (self.stored[name].read().mT.astype("f4") for name in self._factors(path))
-            (lora_a, lora_b), layer = map(jax.device_put, tensors), layers[path]
-            _, alpha = rank_and_alpha(self.config, self.names[path])
-            adapters[layer] = with_adapter(layer, lora_a, lora_b, alpha)
+        for name in self.adapted:
+            a, b = (self.stored[factor].read().mT.astype("f4") for factor in self._factors(name))
+            joint = Factors(a, b, rank_and_alpha(self.config, name)[1])
+            for layer, own in taken_apart(joint, [layers[path] for path in self.paths[name]]):
+                lora_a, lora_b = jax.device_put((own.a, own.b))
+                adapters[layer] = with_adapter(layer, lora_a, lora_b, own.alpha)
         replace_layers(model, adapters)
         freeze(model)
         return replaced
 
     def _replace_weights(self) -> Iterator[str]:
         token_rows = self._token_rows()
-        for name, weight in named_weights(self.model, self.prefixes).items():
-            variable = weight.variable
+        for weight in named_weights(self.model, self.rename):
+            name, variable = weight.pieces[0].name, weight.variable
             if name in self.stored:
                 wide = jnp.promote_types(variable.dtype, self.stored[name].dtype)
                 value = weight.assemble(self.stored, wide, region(variable.shape))
@@ -180,7 +194,7 @@ class _Adapter:
                 self.stored = dict.fromkeys(self.tables, self.stored[name]) | self.stored
         embedding, head = map(self.stored.get, self.tables)
         token_ids = {ids for _, ids in self._token_rows().values()}
-        if {*self.table_paths} & {*self.adapted} or len(token_ids) > 1:
+        if any(self.names[path] in self.adapted for path in self.table_paths) or len(token_ids) > 1:
             return False
         if embedding is None or head is None or embedding is head:
             return embedding is head
@@ -199,12 +213,8 @@ class _Adapter:
     def _base_is_tied(self) -> bool:
         return self.model.config.tie_word_embeddings and not self.model._origin.untied
 
-    @property
-    def _int8(self) -> list[str]:
-        return [path for path, layer in self.layers.items() if isinstance(layer, Int8Linear)]
-
-    def _factors(self, path: str) -> tuple[str, str]:
-        return factor_names(self.names[path], self.layers[path])
+    def _factors(self, name: str) -> tuple[str, str]:
+        return factor_names(name, self.layers[self.paths[name][0]])
 
     def _shape(self, path: str) -> tuple[int, ...]:
         """Of a layer's weight once the adapter is in, with the inputs before the outputs."""
@@ -214,9 +224,10 @@ class _Adapter:
         layer = self.layers[path]
         return (layer.int8_kernel if isinstance(layer, Int8Linear) else adapted_weight(layer)).shape
 
-    def _matches(self, prefixes: dict[str, str]) -> int:
-        factors = (factor_names(layer_name(p, prefixes), x) for p, x in self.layers.items())
-        names = {*named_weights(self.model, prefixes), *(name for pair in factors for name in pair)}
+    def _matches(self, rename: Rename) -> int:
+        names = set(outline(named_weights(self.model, rename)))
+        for name, paths in layers_by_name(self.model, rename).items():
+            names.update(factor_names(name, self.layers[paths[0]]))
         return len(names & self.stored.keys())
 
 

@@ -25,6 +25,7 @@ def untie(model: Any) -> None:
     model._untie(f"{HEAD}.weight")
     head: Any = model.lm_head
     head.kernel = table.copy()  # With its marks.
+    head._named("features", "vocabulary")
     rewrite(head.kernel, np.transpose, table.shape[::-1])
     if isinstance(layer, LoRA):  # It came by way of the inner decoder, and served as the head too.
         factors = layer.lora_b[...].T, layer.lora_a[...].T
@@ -79,5 +80,5 @@ def assign(weight: nnx.Variable, value: np.ndarray) -> None:
         weight.set_raw_value(jax.device_put(value, sharding))
         return
     if value.shape != old.shape:
-        sharding = weight_sharding(value.shape, sharding.mesh)
+        sharding = weight_sharding(value.shape, sharding.mesh, weight)
     weight.set_raw_value(jax.make_array_from_callback(value.shape, sharding, value.__getitem__))

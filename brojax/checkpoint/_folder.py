@@ -27,6 +27,10 @@ COMPANIONS = (
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.j*",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
     "additional_chat_templates/*.jinja",
 )
 _DEEPEST_JSON = 64  # Whatever copies or prints a deeper one may run out of stack.

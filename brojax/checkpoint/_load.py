@@ -1,10 +1,9 @@
 """Builds a model from a config, or from a checkpoint without ever holding a random copy."""
 
 import dataclasses
-import functools
+import fnmatch
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +25,16 @@ from brojax.checkpoint._folder import (
     read_json,
     weight_files,
 )
-from brojax.checkpoint._names import Weight, region, weights_on_disk
-from brojax.checkpoint._tensors import Stored, main_dtype, read_headers, require_same_tensors
+from brojax.checkpoint._mismatch import require_same_tensors
+from brojax.checkpoint._names import weights_on_disk
+from brojax.checkpoint._pieces import Weight, outline
+from brojax.checkpoint._placing import fill
+from brojax.checkpoint._tensors import Stored, main_dtype, read_headers
+from brojax.checkpoint._torch import is_bookkeeping
+from brojax.checkpoint._variables import Attribute, variables
 from brojax.models._pretrained import Carried, Origin, Pretrained
 from brojax.models._registry import model_class
 from brojax.models._settings import Settings
-from brojax.sharding import weight_sharding
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
@@ -69,17 +72,16 @@ def load(
 
     dtype = dtype or _computing_type(param_dtype or stored_dtype)
     options = {"dtype": dtype, "param_dtype": param_dtype or jnp.float32}
-    model = nnx.eval_shape(lambda: cls._build(config, **options, rngs=nnx.Rngs(0)))
+    model = _without_weights(lambda: cls._build(config, **options, rngs=nnx.Rngs(0)))
     commits = commits_of(source, folder)
     shapes = frozenset((name, tuple(tensor.shape)) for name, tensor in stored.items())
     model._origin = Origin(read_companions(folder), shapes, stored_dtype, commits)
-    weights = _match(model, stored, folder)
 
-    # Largest first: the spare copies of a tensor then fit in the room of those yet to come.
-    for weight in sorted(weights, key=lambda weight: -math.prod(weight.variable.shape)):
+    def held_type(weight: Weight) -> Any:
         as_stored = param_dtype is None or isinstance(weight.variable, Carried)
-        held = stored[weight.pieces[0].name].dtype if as_stored else weight.variable.dtype
-        weight.variable.set_value(_to_devices(weight, stored, held, mesh))
+        return stored[weight.pieces[0].name].dtype if as_stored else weight.variable.dtype
+
+    fill(_match(model, stored, folder), stored, mesh, held_type)
     return model
 
 
@@ -129,13 +131,28 @@ def _computing_type(weight_type: Any) -> Any:
     return jnp.dtype(weight_type if fast else jnp.float32).type
 
 
+def _without_weights(build: Callable[[], Pretrained]) -> Pretrained:
+    """The model with abstract weights. Its random state is in no file, and so is computed."""
+    model = nnx.eval_shape(build)
+    if tables := [x.path for x in variables(model, "torch") if isinstance(x.variable, Attribute)]:
+        raise TypeError(
+            f"{type(model).__name__} holds the array {tables[0]} outside a variable; compute it in "
+            "the call, or make it an nnx.Variable if checkpoints store it"
+        )
+    if nnx.state(model, nnx.RngState):
+        nnx.update(model, jax.jit(lambda: nnx.state(build(), nnx.RngState))())
+    return model
+
+
 def _match(model: Pretrained, stored: Mapping[str, Stored], folder: Path) -> list[Weight]:
     """Find each weight's tensors, and amend the abstract model by what else the files hold."""
-    if carried := [tensor for name, tensor in stored.items() if model._carries(name)]:
+    weights = weights_on_disk(model, stored)
+    needed = outline(weights)
+    if carried := [x for name, x in stored.items() if name not in needed and _is_spare(model, x)]:
         shapes = {t.name: Carried(jax.ShapeDtypeStruct(t.shape, t.dtype)) for t in carried}
         model._carried = nnx.data(shapes)
-    weights = weights_on_disk(model, stored)
-    require_same_tensors(folder, stored, dict(t for w in weights for t in w.templates()))
+        weights = weights_on_disk(model, stored)
+    require_same_tensors(folder, stored, outline(weights))
 
     def differs(name: str, other: str) -> bool:
         return not np.array_equal(stored[name].read(), stored[other].read())
@@ -147,14 +164,7 @@ def _match(model: Pretrained, stored: Mapping[str, Stored], folder: Path) -> lis
     return weights_on_disk(model, stored) if untied else weights
 
 
-def _to_devices(
-    weight: Weight, stored: Mapping[str, Stored], dtype: Any, mesh: jax.sharding.Mesh | None
-) -> jax.Array:
-    shape = weight.variable.shape
-    if mesh is None:
-        return jax.block_until_ready(jax.device_put(weight.assemble(stored, dtype, region(shape))))
-    read = functools.cache(functools.partial(weight.assemble, stored, dtype))  # Replicas share it.
-    array = jax.make_array_from_callback(
-        shape, weight_sharding(shape, mesh), lambda index: read(region(shape, index or ()))
-    )
-    return jax.block_until_ready(array)
+def _is_spare(model: Pretrained, tensor: Stored) -> bool:
+    """Whether a tensor that is no weight of the model is expected all the same."""
+    patterns = model.unused_tensors
+    return is_bookkeeping(tensor) or any(fnmatch.fnmatchcase(tensor.name, x) for x in patterns)

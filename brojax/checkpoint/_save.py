@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,15 +39,16 @@ from brojax.checkpoint._folder import (
     shard_files,
 )
 from brojax.checkpoint._load import float_type
-from brojax.checkpoint._names import Weight, weights_on_disk
+from brojax.checkpoint._mismatch import require_same_tensors
+from brojax.checkpoint._names import weights_on_disk
+from brojax.checkpoint._pieces import Weight, outline, tensors
 from brojax.checkpoint._tensors import (
     converted,
     is_float,
     main_dtype,
-    require_same_tensors,
     write_tensors,
 )
-from brojax.models._pretrained import Origin, Pretrained
+from brojax.models._pretrained import Carried, Origin, Pretrained
 from brojax.models._registry import config_of
 from brojax.models._settings import Settings
 from brojax.sharding._hosts import write_once
@@ -97,14 +99,13 @@ def save(
 
 def _require_loadable(model: Pretrained, config: dict[str, Any], weights: list[Weight]) -> None:
     """Hold the tensors to the test that `load` will put them to."""
-    tensors = (pair for weight in weights for pair in weight.templates())
-    found: dict[str, Any] = {name: tensor for name, tensor in tensors if not model._carries(name)}
+    found: dict[str, Any] = outline([x for x in weights if not isinstance(x.variable, Carried)])
     placed = {id(weight.variable) for weight in weights}
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Param) and id(node) not in placed:  # As in a list or a dict.
             found[".".join(map(str, path))] = node
-    outline = _outline(type(model), model._read_config(Settings(config)))
-    expected = dict(t for weight in weights_on_disk(outline, found) for t in weight.templates())
+    described = _abstract_model(type(model), model._read_config(Settings(config)))
+    expected = outline(weights_on_disk(described, found))
     try:
         require_same_tensors("the folder", found, expected)
     except ValueError as error:
@@ -115,7 +116,7 @@ def _require_loadable(model: Pretrained, config: dict[str, Any], weights: list[W
 
 
 @functools.lru_cache(8)
-def _outline(cls: Any, config: Any) -> Pretrained:
+def _abstract_model(cls: Any, config: Any) -> Pretrained:
     types = {"dtype": jnp.float32, "param_dtype": jnp.float32}
     return nnx.eval_shape(lambda: cls(config, **types, rngs=nnx.Rngs(0)))
 
@@ -128,19 +129,21 @@ def _write_folder(
     dtype: Any,
     values: Iterator[np.ndarray],
 ) -> None:
-    parts = list(_shards(weights, dtype))
-    shards = {f"model-{i:05}-of-{len(parts):05}.safetensors": s for i, s in enumerate(parts, 1)}
-    names = [WEIGHTS] if len(shards) == 1 else [INDEX, *shards]
+    def written_type(tensor: np.ndarray) -> np.dtype:
+        return np.dtype(dtype if dtype and is_float(tensor.dtype) else tensor.dtype)
+
+    sizes = {name: x.size * written_type(x).itemsize for name, x in outline(weights).items()}
+    shards = _shards(sizes)
+    index = {INDEX: _index(shards, sizes)} if len(shards) > 1 else {}
+    written = ((name, converted(name, x, written_type(x))) for name, x in tensors(weights, values))
     complete_replacement(folder)
     own, outdated = _earlier_model(folder, origin, files)
     # A stray file of weights would be loaded instead of the shards.
-    files = sparing_others(folder, files, [WEIGHTS, *names], own, origin)
+    files = sparing_others(folder, files, [WEIGHTS, *index, *shards], own, origin)
     with replacing_files(folder, outdated) as staging:
-        write_files(files, staging)
-        if len(shards) == 1:
-            write_tensors(_tensors(weights, values, dtype), staging / WEIGHTS)
-        else:
-            _write_shards(shards, values, dtype, staging)
+        write_files(files | index, staging)
+        for file, names in shards.items():
+            write_tensors(dict(itertools.islice(written, len(names))), staging / file)
 
 
 def _earlier_model(folder: Path, origin: Origin, files: Files) -> tuple[set[str], set[str]]:
@@ -162,47 +165,24 @@ def _earlier_model(folder: Path, origin: Origin, files: Files) -> tuple[set[str]
     return own, weights | (tokenizer if ours and (is_new or differs) else set())
 
 
-def _write_shards(
-    shards: dict[str, list[Weight]], values: Iterator[np.ndarray], dtype: Any, folder: Path
-) -> None:
-    weight_map: dict[str, str] = {}
-    for file, shard in shards.items():
-        write_tensors(_tensors(shard, values, dtype), folder / file)
-        weight_map |= {name: file for weight in shard for name, _ in weight.templates()}
-    size = sum(_bytes(weight, dtype) for shard in shards.values() for weight in shard)
-    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-    (folder / INDEX).write_bytes(as_json(index))
-
-
-def _shards(weights: list[Weight], dtype: Any) -> Iterator[list[Weight]]:
-    shard: list[Weight] = []
+def _shards(sizes: dict[str, int]) -> dict[str, list[str]]:
+    """The names of the tensors in each file, in order."""
+    parts: list[list[str]] = [[]]
     filled = 0
-    for weight in weights:
-        size = _bytes(weight, dtype)
-        if shard and filled + size > SHARD_BYTES:
-            yield shard
-            shard, filled = [], 0
-        shard.append(weight)
+    for name, size in sizes.items():
+        if parts[-1] and filled + size > SHARD_BYTES:
+            parts.append([])
+            filled = 0
+        parts[-1].append(name)
         filled += size
-    yield shard
+    if len(parts) == 1:
+        return {WEIGHTS: parts[0]}
+    return {f"model-{i:05}-of-{len(parts):05}.safetensors": x for i, x in enumerate(parts, 1)}
 
 
-def _written_type(weight: Weight, dtype: Any) -> np.dtype:
-    return np.dtype(dtype if dtype and is_float(weight.variable.dtype) else weight.variable.dtype)
-
-
-def _bytes(weight: Weight, dtype: Any) -> int:
-    return sum(t.size for _, t in weight.templates()) * _written_type(weight, dtype).itemsize
-
-
-def _tensors(
-    weights: list[Weight], values: Iterator[np.ndarray], dtype: Any
-) -> dict[str, np.ndarray]:
-    return {
-        name: converted(name, tensor, _written_type(weight, dtype))
-        for weight in weights
-        for name, tensor in weight.tensors(next(values))
-    }
+def _index(shards: dict[str, list[str]], sizes: dict[str, int]) -> bytes:
+    weight_map = {name: file for file, names in shards.items() for name in names}
+    return as_json({"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

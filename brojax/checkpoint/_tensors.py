@@ -82,7 +82,15 @@ def converted(name: str, tensor: np.ndarray, dtype: Any) -> np.ndarray:
                 f"{name} holds {float(lost[0]):.3g}, and float16 ends at 65504; choose bfloat16 "
                 "or float32"
             )
+    if result.dtype.kind in "biu" and result.dtype != tensor.dtype and (result != tensor).any():
+        lost = tensor[result != tensor]
+        raise ValueError(f"{name} holds {lost[0]}, which does not fit in {result.dtype}")
     return result
+
+
+def may_overflow(stored: Any, held: Any) -> bool:
+    """Whether `converted` could refuse. Every other float type has the range for weights."""
+    return stored != held and (held == np.float16 or np.dtype(held).kind in "biu")
 
 
 def is_float(dtype: Any) -> bool:
@@ -96,31 +104,3 @@ def main_dtype(tensors: Iterable[Any]) -> str:
         if is_float(tensor.dtype):
             counts[tensor.dtype.name] += math.prod(tensor.shape)
     return max(counts, key=counts.__getitem__, default="float32")
-
-
-def require_same_tensors(
-    where: object, found: Mapping[str, Any], expected: Mapping[str, Any]
-) -> None:
-    """Raise unless the names, shapes and kinds of number agree."""
-
-    def listed(names: set[str]) -> str:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        return ", ".join(sorted(names)[:3]) + more
-
-    problems = []
-    if missing := expected.keys() - found.keys():
-        problems.append(f"lacks {listed(missing)}")
-    if surplus := found.keys() - expected.keys():
-        problems.append(f"holds {listed(surplus)}, for which the model has no place")
-    if problems:
-        raise ValueError(f"{where} {', and '.join(problems)}")
-    for name, tensor in found.items():
-        wanted = expected[name]
-        if is_float(tensor.dtype) != is_float(wanted.dtype):
-            hint = "; is it quantised?" if is_float(wanted.dtype) else ""
-            raise ValueError(f"{name} in {where} is {tensor.dtype}, not {wanted.dtype}{hint}")
-        if tensor.shape != wanted.shape:
-            raise ValueError(
-                f"{name} in {where} has shape {list(tensor.shape)}, and the model needs "
-                f"{list(wanted.shape)}"
-            )

@@ -167,7 +167,7 @@ class LanguageModel(Backbone):
         sizes = layer.features, layer.num_embeddings
         types = {"dtype": layer.dtype, "param_dtype": layer.embedding.dtype}
         head = nnx.eval_shape(lambda: nn.Linear(*sizes, use_bias=False, **types, rngs=nnx.Rngs(0)))
-        self.lm_head = nnx.data(head)
+        self.lm_head = nnx.data(head._named("features", "vocabulary"))
 
 
 def _check_extension(cache: Cache, input_ids: Array, attention_mask: Any) -> None:

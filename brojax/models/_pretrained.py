@@ -1,7 +1,6 @@
 """What loading, saving and training need from any model."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Self
 
@@ -72,6 +71,14 @@ class Pretrained(nnx.Module):
     _origin = Origin()
     _carried: Mapping[str, Carried]
 
+    @property
+    def renames(self) -> tuple[Any, ...]:
+        """Each way in which checkpoints name the weights, as a `rename` of `load_weights`.
+
+        `load` takes the best fit. The first is for a new model. A subclass may set a plain tuple.
+        """
+        return ({},)
+
     @classmethod
     def _class_for(cls, settings: Settings, tensors: Collection[str]) -> type["Pretrained"]:
         """A relative with another head, if the checkpoint holds one. It reads configs alike."""
@@ -111,9 +118,9 @@ class Pretrained(nnx.Module):
     def _describe(self, config: dict[str, Any]) -> None:
         """Amend config.json where the weights have changed in a way that it can state."""
 
-    def _prefixes(self) -> tuple[dict[str, str], ...]:
-        """Each way in which checkpoints rename the starts of paths. The first is the usual one."""
-        return ({},)
+    def _module_names(self) -> tuple[Any, ...]:
+        """The `renames`, with that of transformers' modules first."""
+        return self.renames
 
     def _aliases(self) -> dict[str, str]:
         """Names under which a checkpoint may hold a second copy of a weight, with its own name."""
@@ -122,10 +129,6 @@ class Pretrained(nnx.Module):
     def _untie(self, alias: str) -> None:
         """Give `alias` a weight of its own, because the two copies on disk differ."""
         raise ValueError(f"{alias} differs from {self._aliases()[alias]}, to which it is tied")
-
-    def _carries(self, name: str) -> bool:
-        """Whether a tensor that is no weight of the model is expected all the same."""
-        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.unused_tensors)
 
 
 def loss_method(model: nnx.Module) -> str:

@@ -65,6 +65,7 @@ class SelfAttention(nnx.Module):
         self.k_proj = linear(features, kv_width, use_bias=use_bias)
         self.v_proj = linear(features, kv_width, use_bias=use_bias)
         self.o_proj = linear(width, features, use_bias=use_output_bias)
+        _name_axes(self)
         self.q_norm = nnx.data(qk_norm and qk_norm(self.head_dim))
         self.k_norm = nnx.data(qk_norm and qk_norm(self.head_dim))
 
@@ -169,6 +170,7 @@ class CrossAttention(nnx.Module):
         self.k_proj = linear(context_features, self.num_kv_heads * self.head_dim)
         self.v_proj = linear(context_features, self.num_kv_heads * self.head_dim)
         self.o_proj = linear(num_heads * self.head_dim, features)
+        _name_axes(self)
 
     @jax.named_scope("cross_attention")
     def __call__(
@@ -203,6 +205,12 @@ def _heads(
     needs = f"to divide features, {features}, unless head_dim is given"
     check.require(head_dim or features % num_heads == 0, "num_heads", f"is {num_heads}", needs)
     return num_kv_heads, head_dim or features // num_heads
+
+
+def _name_axes(layer: "SelfAttention | CrossAttention") -> None:
+    for projection in layer.q_proj, layer.k_proj, layer.v_proj:
+        projection._named("features", "heads")
+    layer.o_proj._named("heads", "features")
 
 
 def _split_heads(x: Array, heads: int) -> Array:

@@ -127,6 +127,8 @@ class MixtureOfExperts(nnx.Module):
 class _Experts(nnx.Module):
     """The experts' weights, stacked. The gate's columns come before those of `up`."""
 
+    is_usually_stacked = False  # How they are saved if they were not loaded.
+
     def __init__(
         self,
         count: int,
@@ -142,15 +144,19 @@ class _Experts(nnx.Module):
             return jax.vmap(lambda key: kernel_init(key, shape, param_dtype))(keys)
 
         halves = [stack(features, hidden_features) for _ in range(2)]
-        self.gate_up_proj = nnx.Param(jnp.concatenate(halves, -1))
-        self.down_proj = nnx.Param(stack(hidden_features, features))
+        self.gate_up_proj = nnx.Param(
+            jnp.concatenate(halves, -1), axes=("experts", "features", "hidden")
+        )
+        self.down_proj = nnx.Param(
+            stack(hidden_features, features), axes=("experts", "hidden", "features")
+        )
 
     def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
         return routed_experts(x, chosen, shares, self.gate_up_proj[...], self.down_proj[...])
 
     @property
     def _on_disk(self) -> OnDisk:
-        """A tensor for each expert, which every version of transformers reads, or one for all."""
+        """A tensor for each expert, or one for all."""
         count, hidden, features = self.down_proj.shape
 
         def per_expert(shape: tuple[int, int], **columns: slice) -> Layout:
@@ -165,9 +171,14 @@ class _Experts(nnx.Module):
             "gate_up_proj": per_expert((hidden, features), **halves),
             "down_proj": per_expert((features, hidden), down_proj=slice(None)),
         }
-        layouts = {n: (each, *stored_as(n, axes=(0, 2, 1))) for n, each in separate.items()}
-        if features in (hidden, 2 * hidden):
-            return layouts
-        # Qwen3-VL-MoE is published with the same two names, and each matrix the other way round.
-        # Only the shapes tell, so where one of them is square this layout is not read.
-        return {name: (*known, *stored_as(name)) for name, known in layouts.items()}
+
+        def layouts(name: str) -> tuple[Layout, ...]:
+            stacked = stored_as(name, axes=(0, 2, 1))
+            # Qwen3-VL-MoE is published under the same two names, with each matrix the other way
+            # round. Only the shapes tell, so where one of them is square this layout is not read.
+            if features not in (hidden, 2 * hidden):
+                stacked += stored_as(name)
+            each = (separate[name],)
+            return stacked + each if self.is_usually_stacked else each + stacked
+
+        return {name: layouts(name) for name in separate}

@@ -23,6 +23,7 @@ class Int8Linear(nnx.Module):
         self.in_features, self.out_features = base.in_features, base.out_features
         self.dtype, self.bias = base.dtype, nnx.data(base.bias)
         self.int8_kernel, self.scale = map(Quantized, _quantize(base.kernel[...]))
+        self.int8_kernel.set_metadata("axes", getattr(base.kernel, "axes", None))
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
         x = jnp.asarray(x, self.dtype)
@@ -37,6 +38,8 @@ class Int8Linear(nnx.Module):
         sizes = self.in_features, self.out_features
         layer = nnx.eval_shape(lambda: Linear(*sizes, dtype=self.dtype, rngs=nnx.Rngs(0)))
         layer.kernel, layer.bias = nnx.Param(self.kernel), self.bias
+        if self.int8_kernel.axes:
+            layer.kernel.set_metadata("axes", self.int8_kernel.axes)
         return layer
 
     @property

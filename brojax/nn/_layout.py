@@ -4,7 +4,7 @@ A layer's `_on_disk` maps each attribute that is not stored as it is held, under
 the layouts in which it may be found. The first one is written for a model that was not loaded.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Piece(NamedTuple):
@@ -14,6 +14,14 @@ class Piece(NamedTuple):
     axes: tuple[int, ...] | None = None
     part: tuple[slice, ...] = ()
     shape: tuple[int, ...] | None = None
+    flip: tuple[int, ...] = ()  # Axes of the weight that are reversed before all that.
+    # Pieces that share a name are joined along `axis`, sorted by `order`.
+    order: tuple[int, ...] = ()
+    axis: int = 0
+    transposed: bool = False  # Whether the last two axes are swapped after all that.
+    # An addend is added to the weight, and a counter is not read. Both are written as zeros.
+    role: Literal["value", "addend", "counter"] = "value"
+    span: tuple[int, int] | None = None  # Once joined: its start along `axis`, and the whole size.
 
 
 Layout = tuple[Piece, ...]

@@ -1,6 +1,6 @@
 """Dense layers."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,13 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
         return ops.linear(jnp.asarray(x, self.dtype), self.kernel[...], value_of(self.bias))
 
+    def _named(self, inputs: str, outputs: str) -> Self:
+        """Name the weights' axes, which say how a mesh may split them."""
+        self.kernel.set_metadata("axes", (inputs, outputs))
+        if self.bias is not None:
+            self.bias.set_metadata("axes", (outputs,))
+        return self
+
 
 class Embed(nnx.Module):
     """A table of vectors, looked up by id and returned in `dtype`, or as stored if that is None."""
@@ -60,9 +67,8 @@ class Embed(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.num_embeddings, self.features, self.dtype = num_embeddings, features, dtype
-        self.embedding = nnx.Param(
-            embedding_init(rngs.params(), (num_embeddings, features), param_dtype)
-        )
+        table = embedding_init(rngs.params(), (num_embeddings, features), param_dtype)
+        self.embedding = nnx.Param(table, axes=("vocabulary", "features"))
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch C"]:
         return jnp.asarray(ops.embedding(self.embedding[...], ids), self.dtype)

@@ -38,9 +38,9 @@ class GatedMLP(nnx.Module):
             rngs=rngs,
         )
         self.activation = activation
-        self.gate_proj = linear(features, hidden_features)
-        self.up_proj = linear(features, hidden_features)
-        self.down_proj = linear(hidden_features, features)
+        self.gate_proj = linear(features, hidden_features)._named("features", "hidden")
+        self.up_proj = linear(features, hidden_features)._named("features", "hidden")
+        self.down_proj = linear(hidden_features, features)._named("hidden", "features")
 
     def __call__(self, x: Float[Array, "*batch C"]) -> Float[Array, "*batch C"]:
         # The backward redoes the elementwise steps, and no matrix product. It thus keeps two

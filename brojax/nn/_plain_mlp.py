@@ -32,8 +32,10 @@ class PlainMLP(nnx.Module):
         **options: Any,
     ) -> None:
         self.activation, self.names = activation, names
-        setattr(self, names[0], Linear(features, hidden_features, **options))
-        setattr(self, names[1], Linear(hidden_features, out_features or features, **options))
+        first = Linear(features, hidden_features, **options)
+        second = Linear(hidden_features, out_features or features, **options)
+        setattr(self, names[0], first._named("features", "hidden"))
+        setattr(self, names[1], second._named("hidden", "features"))
 
     def __call__(self, x: Float[Array, "*batch C"]) -> Float[Array, "*batch out"]:
         first, second = (getattr(self, name) for name in self.names)

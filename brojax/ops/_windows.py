@@ -84,7 +84,7 @@ def unfold2d(
     stride: PerAxis = 1,
     padding: PadSizes = 0,
     mode: PadMode = "zeros",
-) -> Float[Array, "*batch Ho Wo kH*kW C"]:
+) -> Float[Array, "*batch Ho Wo taps C"]:
     """The pixels under each position of a sliding kernel, in row-major order, after `pad2d`."""
     check = Checks("unfold2d")
     sides = _check_padding(check, x, padding, mode)

@@ -3,6 +3,7 @@
 from brojax.sharding._axes import (
     BATCH_AXES,
     gathered,
+    is_variable,
     row_spec,
     split,
     split_by_rows,
@@ -15,6 +16,7 @@ from brojax.sharding._per_shard import per_shard
 __all__ = [
     "BATCH_AXES",
     "gathered",
+    "is_variable",
     "on_auto_axes",
     "per_shard",
     "row_spec",

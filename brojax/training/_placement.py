@@ -1,12 +1,13 @@
 """Where the trainer keeps weights, optimiser state and batches."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import AxisType, Mesh, Sharding, make_single_device_sharding
 
 from brojax.data._share import OwnRows, Share, Shareable
@@ -20,10 +21,10 @@ class Placement:
     """A mesh, or one device. Every array is pinned to it, so that no step compiles anew."""
 
     def __init__(
-        self, mesh: Mesh | None, weights: Iterable[Any], models: Sequence[Pretrained]
+        self, mesh: Mesh | None, variables: Mapping[str, nnx.Variable], models: Sequence[Pretrained]
     ) -> None:
-        self.models = models
-        held = [x.sharding for x in weights if isinstance(x, jax.Array)]
+        self.models, self.variables = models, variables
+        held = [x.sharding for x in jax.tree.leaves(variables) if isinstance(x, jax.Array)]
         meshes: list[Any] = [s.mesh for s in held if isinstance(s, jax.NamedSharding)]
         self.home = meshes[0] if meshes else None
         mesh = self.home if mesh is None else mesh
@@ -35,18 +36,35 @@ class Placement:
                 f"train: jax.distributed has joined {jax.process_count()} hosts; it needs a mesh "
                 "with devices of each"
             )
+        specs = {name: self._split_by_hand(variable) for name, variable in variables.items()}
+        self.split_by_hand = {name: spec for name, spec in specs.items() if spec is not None}
 
     def active(self) -> AbstractContextManager[Any]:
         """The kernels look for the mesh here."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
-    def sharding(self, weight: Any) -> Sharding:
+    def sharding(self, name: str | None, array: Any) -> Sharding:
+        """For the variable of this name, or an array of its shape, such as its gradient."""
         if self.mesh is None:
             return make_single_device_sharding(self.device)
-        return weight_sharding(weight.shape, self.mesh)
+        variable = None if name is None else self.variables[name]
+        if [np.shape(x) for x in jax.tree.leaves(variable)] != [array.shape]:
+            return weight_sharding(array.shape, self.mesh)
+        if name in self.split_by_hand:
+            return jax.NamedSharding(self.mesh, self.split_by_hand[name])
+        return weight_sharding(array.shape, self.mesh, variable)
 
-    def put_weight(self, weight: jax.Array) -> jax.Array:
-        sharding = self.sharding(weight)
+    def shardings(self, tree: Any) -> Any:
+        """For arrays that are held under their variables' names, as in an optimiser's state."""
+
+        def sharding(path: Any, array: Any) -> Sharding:
+            keys = (key.key for key in path if isinstance(key, jax.tree_util.DictKey))
+            return self.sharding(next(filter(self.variables.__contains__, keys), None), array)
+
+        return jax.tree.map_with_path(sharding, tree)
+
+    def put_weight(self, name: str, weight: jax.Array) -> jax.Array:
+        sharding = self.sharding(name, weight)
         if sharding.is_fully_addressable or not weight.is_fully_addressable:
             return jax.device_put(weight, sharding)
         whole = to_host(as_numbers(weight))
@@ -57,18 +75,18 @@ class Placement:
         return from_numbers(_own_parts(whole, sharding), weight)
 
     def constrain(self, weights: Any) -> Any:
-        """Under `jit`, split each array as a weight of its shape is split."""
+        """Under `jit`, split each array as its weight is split."""
         if self.mesh is None:
             return weights
-        return jax.lax.with_sharding_constraint(weights, jax.tree.map(self.sharding, weights))
+        return jax.lax.with_sharding_constraint(weights, self.shardings(weights))
 
-    def way_back(self, weight: Any) -> Sharding | None:
+    def way_back(self, name: str, weight: Any) -> Sharding | None:
         """A model that came on Explicit axes goes back to them, for its owner to use there."""
         if self.home is None or not self.home.explicit_axes:
             return None
         came = getattr(weight, "sharding", None)
         on_home = isinstance(came, jax.NamedSharding)
-        return came if on_home else weight_sharding(np.shape(weight), self.home)
+        return came if on_home else weight_sharding(np.shape(weight), self.home, self.variables[name])
 
     def own_share(self, data: Any) -> Any:
         """brojax's own data can build just the rows that this host's devices take."""
@@ -106,6 +124,19 @@ class Placement:
         for model in self.models:
             batch = model._split_batch(batch, parts)
         return batch
+
+    def _split_by_hand(self, variable: nnx.Variable) -> jax.P | None:
+        """How the user has split a weight on this mesh, if not in the usual way.
+
+        Any array that is made under `jax.set_mesh` is repeated, so that shows no choice.
+        """
+        value = variable.get_raw_value()
+        came = getattr(value, "sharding", None)
+        if self.mesh is None or not isinstance(came, jax.NamedSharding) or came.is_fully_replicated:
+            return None
+        usual = weight_sharding(value.shape, came.mesh, variable)
+        is_own = came.mesh.shape == self.mesh.shape and not came.is_equivalent_to(usual, value.ndim)
+        return came.spec if is_own else None
 
 
 def _own_parts(whole: np.ndarray, sharding: Sharding) -> jax.Array:

@@ -21,12 +21,11 @@ from brojax.models._pretrained import Carried, Pretrained, loss_method, pretrain
 from brojax.nn._int8 import Quantized
 from brojax.sharding import gathered
 from brojax.training._batches import read_together, size_of
+from brojax.training._by_block import ByBlock, in_blocks
 from brojax.training._placement import Placement
 
 LossFn = Callable[[Any, Any], Any]
 Named = dict[str, Any]  # By path of attributes, such as `layers.0.kernel`.
-
-_norm = jax.jit(optax.tree.norm)
 
 
 class Sums(NamedTuple):
@@ -60,19 +59,20 @@ class Learner:
         self.loss_fn = loss_fn or _own_loss(model)
         self.trained, self.frozen, self.state = _sort_variables(model, trainable)
         self.variables = self.trained | self.frozen | self.state
-        self.placement = Placement(
-            mesh, jax.tree.leaves(values(self.variables)), pretrained_in(model)
-        )
+        self.placement = Placement(mesh, self.variables, pretrained_in(model))
         self.optimizer_state: Any = None
         self._add_batch = jax.jit(self._with_batch, donate_argnames="sums")
-        self._update = jax.jit(self._updated, donate_argnames=("weights", "optimizer_state"))
+        self._update = ByBlock(self._updated, donated=(0, 1))
         self._held_out = jax.jit(functools.partial(self._terms, training=False))
 
     def __enter__(self) -> "Learner":
         """Put the variables in their places, one at a time, and start the optimiser."""
-        self._ways_back = jax.tree.map(self.placement.way_back, values(self.variables))
+        self._ways_back = {
+            name: jax.tree.map(functools.partial(self.placement.way_back, name), value)
+            for name, value in values(self.variables).items()
+        }
         for name, variable in self.variables.items():
-            place = functools.partial(self._placed, trained=name in self.trained)
+            place = functools.partial(self._placed, name)
             variable.set_raw_value(jax.tree.map(place, variable.get_raw_value()))
         self._zeros = self._placed_jit(_zero_sums)
         with self.placement.active():
@@ -91,8 +91,9 @@ class Learner:
         weights, before = values(self.trained), values(self.state)
         sums, changes = self._sums(batches)
         with self.placement.active():
+            before, norm = {name: before[name] for name in changes}, _norm(sums.gradients)
             (weights, self.optimizer_state, changes), measured = self._update(
-                weights, self.optimizer_state, sums, {k: before[k] for k in changes}, changes
+                weights, self.optimizer_state, sums, norm, before, changes
             )
         self.assign(weights | changes)
         return measured
@@ -137,19 +138,20 @@ class Learner:
                 changes |= changed
         return sums, changes
 
-    def _placed(self, value: Any, *, trained: bool) -> Array:
+    def _placed(self, name: str, value: Any) -> Array:
+        trained = name in self.trained
         if not isinstance(value, jax.Array) or jax.typeof(value).weak_type:
             value = jnp.asarray(value, jnp.asarray(value).dtype)
         if trained:  # 16-bit weights swallow small steps.
             value = value.astype(jnp.promote_types(value.dtype, jnp.float32))
         # A step overwrites trained weights, and the caller may still hold the arrays they were.
         value = jnp.copy(value) if trained else value
-        return jax.block_until_ready(self.placement.put_weight(value))
+        return jax.block_until_ready(self.placement.put_weight(name, value))
 
     def _placed_jit(self, function: Callable[[Named], Any]) -> Callable[[Named], Any]:
         with self.placement.active():
             shapes = jax.eval_shape(function, values(self.trained))
-        return jax.jit(function, out_shardings=jax.tree.map(self.placement.sharding, shapes))
+        return jax.jit(function, out_shardings=self.placement.shardings(shapes))
 
     def _terms(self, given: Named, batch: Any, *, training: bool) -> tuple[Any, Named]:
         """The loss's `(sum, count)` on a copy of the model, and the state that it changed."""
@@ -160,6 +162,8 @@ class Learner:
         given = {name: x if name.startswith(blocks) else gathered(x) for name, x in given.items()}
         for name, value in given.items():
             copies[name].set_raw_value(value)
+        for name, spec in self.placement.split_by_hand.items():
+            copies[name].set_metadata("out_sharding", spec)  # Where `run_block` looks for it.
         model.train() if training else model.eval()
         with rematerializing(self.remat and training):
             terms = _as_terms(self.loss_fn(model, batch))
@@ -184,11 +188,17 @@ class Learner:
         return self.placement.constrain((new, changed))
 
     def _updated(
-        self, weights: Named, optimizer_state: Any, sums: Sums, before: Named, after: Named
+        self,
+        weights: Named,
+        optimizer_state: Any,
+        sums: Sums,
+        norm: Array,
+        before: Named,
+        after: Named,
     ) -> tuple[tuple[Named, Any, Named], dict[str, Array]]:
         # Dividing only now weighs each batch by its count.
         scale = 1 / jnp.where(sums.weight > 0, sums.weight, 1)
-        loss, norm = scale * sums.loss, scale * optax.tree.norm(sums.gradients)
+        loss, norm = scale * sums.loss, scale * norm
         if self.clip_norm is not None:
             scale *= jnp.minimum(1, self.clip_norm / norm)
         gradients = jax.tree.map(lambda g: scale * g, sums.gradients)
@@ -255,6 +265,15 @@ def _as_terms(result: Any) -> tuple[Array, Array]:
             "scalar, or a pair of scalars (sum, count)"
         )
     return jnp.asarray(terms[0], jnp.float32), jnp.asarray(terms[1], jnp.float32)
+
+
+def _norm(arrays: Named) -> Array:
+    """Block by block, so that like blocks share a program."""
+    return _root_of_sum([_sum_of_squares(block) for block in in_blocks(arrays)])
+
+
+_sum_of_squares = jax.jit(functools.partial(optax.tree.norm, squared=True))
+_root_of_sum = jax.jit(lambda squares: jnp.sqrt(jnp.stack(squares).sum()))
 
 
 def _zero_sums(weights: Named) -> Sums:

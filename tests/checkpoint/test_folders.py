@@ -223,8 +223,8 @@ def test_loading_on_a_mesh_splits_each_weight(folder, tmp_path, kind):
     [
         ({NORM: None}, f"lacks {NORM}"),
         (
-            {"score.weight": np.ones(2, "f4")},
-            "holds score.weight, for which the model has no place",
+            {"value.weight": np.ones(2, "f4")},
+            "holds value.weight, for which the model has no place",
         ),
         ({NORM: np.ones(31, "f4")}, rf"{NORM} in .* has shape \[31\], and the model needs \[32\]"),
         ({NORM: np.ones(32, "i1")}, "is int8, not float32; is it quantised"),

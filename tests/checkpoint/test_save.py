@@ -62,7 +62,7 @@ def test_the_config_follows_the_embedding_and_the_head(tmp_path, tied, alter, st
         (enlarge, r"lm_head.weight .* has shape \[96, 32\]"),
         (lambda m: setattr(m, "score", linear(32, 2)), "holds score.bias, score.weight"),
         (lambda m: setattr(m, "lm_head", linear(32, 96)), "holds lm_head.bias"),
-        (lambda m: setattr(m, "lm_head", linear(32, 96, kind=nnx.Linear)), "lacks lm_head.weight"),
+        (lambda m: setattr(m, "lm_head", linear(32, 96, kind=nnx.Linear)), "holds lm_head.bias"),
         (lambda m: setattr(m, "gains", nnx.data({"a": ones(2)})), "holds gains.a"),
         (lambda m: m.model.layers.pop(), "lacks model.layers.1"),
         (lambda m: setattr(m.model.layers[0].mlp.up_proj, "kernel", ones(32, 40)), "has shape"),

@@ -20,7 +20,7 @@ def abstract_model(config, **options):
 
 
 class AbstractStep:
-    """The trainer's own two programs, with AdamW, on arrays that have a place and no values."""
+    """The trainer's own programs, with AdamW, on arrays that have a place and no values."""
 
     def __init__(self, model, mesh):
         options = {"loss_fn": None, "trainable": nnx.Param, "clip_norm": 1.0, "remat": True}
@@ -35,7 +35,7 @@ class AbstractStep:
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
     def lower(self, batch):
-        """The program that takes the gradients, and the one that applies them."""
+        """The program that takes the gradients, and those that apply them."""
         learner, placement = self.learner, self.learner.placement
         batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement.row_sharding(x)),
@@ -44,14 +44,16 @@ class AbstractStep:
         with placement.active():
             gradients = learner._add_batch.lower(None, self.weights, self.frozen, self.state, batch)
             sums = self._placed(gradients.out_info[0])
-            return gradients, learner._update.lower(
-                self.weights, self.optimizer_state, sums, {}, {}
-            )
+            operands = self.weights, self.optimizer_state, sums, sums.loss, {}, {}
+            parts, leaves = learner._update.plan(*operands)[0], jax.tree.leaves(operands)
+            distinct = {part.program: [leaves[i] for i in part.operands] for part in parts}
+            return gradients, [program.lower(*arrays) for program, arrays in distinct.items()]
 
     def _placed(self, arrays):
-        sharding = self.learner.placement.sharding
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(x)), arrays
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            arrays,
+            self.learner.placement.shardings(arrays),
         )
 
 

@@ -25,8 +25,9 @@ def the_80b_on_64_devices():
     held = AbstractStep(abstract_model(config), mesh_of(1, 64)).bytes_on_a_device()
     cut, ids = abstract_model(config | {"num_hidden_layers": 4}), np.zeros((64, 4095), np.int32)
     batch = cut.prepare(input_ids=ids, labels=ids, segment_ids=ids)
-    gradients, update = (p.compile() for p in AbstractStep(cut, mesh_of(1, 64)).lower(batch))
-    updates_whole_weights = any(np.prod(shape) > 1 for _, shape in exchanged(update.as_text()))
+    gradients, updates = AbstractStep(cut, mesh_of(1, 64)).lower(batch)
+    gradients, update = gradients.compile(), "".join(p.compile().as_text() for p in updates)
+    updates_whole_weights = any(np.prod(shape) > 1 for _, shape in exchanged(update))
     activations = [
         shape for _, shape in exchanged(gradients.as_text()) if np.prod(shape) % 4095 == 0
     ]

@@ -10,9 +10,10 @@ from flax import nnx
 
 import brojax
 from brojax.checkpoint._names import weights_on_disk
+from brojax.checkpoint._pieces import outline
 from brojax.models._blocks import rematerializing
 from tests.support import assert_close, saved_shapes
-from tests.tiny import LLAMA, tiny_model, token_ids
+from tests.tiny import LLAMA, QWEN3_MOE, tiny_model, token_ids
 
 PUBLISHED = Path(__file__).parents[1] / "published"
 WINDOWED = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4}
@@ -112,8 +113,14 @@ def test_published_configs_build_abstractly(name, count):
     model = nnx.eval_shape(lambda: brojax.from_config(PUBLISHED / name, rngs=nnx.Rngs(0)))
     assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == count
     listed = set((PUBLISHED / name / "tensor_names.txt").read_text().split())
-    names = {name for weight in weights_on_disk(model, ()) for name, _ in weight.templates()}
+    names = outline(weights_on_disk(model, ()))
     assert {re.sub(r"\.\d+\.", ".N.", name) for name in names} == listed - {"lm_head.weight"}
+
+
+def test_blocks_that_are_alike_have_one_structure():
+    layers = tiny_model(QWEN3_MOE, num_hidden_layers=4, mlp_only_layers=[0, 1]).model.layers
+    dense, also_dense, sparse, also_sparse = map(jax.tree.structure, layers)
+    assert dense == also_dense != sparse == also_sparse
 
 
 def test_both_spellings_of_the_rotary_settings_agree():
@@ -148,6 +155,8 @@ def test_llama3_scaling_keeps_the_context_that_the_config_states():
             "rope_parameters.rope_theta is 1000000.0, and brojax needs the same in rope_scaling",
         ),
         ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "a list of 2"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "a 0 or a 1 for each layer"),
+        (QWEN3_MOE | {"num_local_experts": 4}, "num_local_experts is 4, and brojax needs the same"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
     ],
 )

@@ -59,22 +59,17 @@ CORNERS = {
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", TRAINING | CORNERS)
-def test_training_lowers(name):
-    kernels = gates.lower(forward_and_backward, *(TRAINING | CORNERS)[name])
+@pytest.mark.parametrize("name", CORNERS)
+def test_the_corners_lower(name):
+    kernels = gates.lower(forward_and_backward, *CORNERS[name])
     assert {"attention_forward", "attention_dq"} < set(kernels)
-
-
-@pytest.mark.kernel
-@pytest.mark.parametrize("name", DECODING)
-def test_decoding_lowers(name):
-    assert gates.lower(attention.decode, *DECODING[name][:5]) == ["attention_decode"]
 
 
 @pytest.mark.compile
 @pytest.mark.parametrize("name", TRAINING)
 def test_training_compiles(name):
     kernels = h100.compile_for_h100(forward_and_backward, *TRAINING[name]).kernels
+    assert {"attention_forward", "attention_dq"} < {kernel.name for kernel in kernels}
     budget = SPILL_BUDGETS.get(TRAINING[name][0].shape[-1])
     h100.assert_sound(kernels, name, blocks=TOO_FEW_BLOCKS.get(name, 128), spilled_bytes=budget)
 
@@ -82,7 +77,9 @@ def test_training_compiles(name):
 @pytest.mark.compile
 @pytest.mark.parametrize("name", DECODING)
 def test_decoding_compiles(name):
-    h100.assert_sound(h100.compile_for_h100(attention.decode, *DECODING[name][:5]).kernels, name)
+    kernels = h100.compile_for_h100(attention.decode, *DECODING[name][:5]).kernels
+    assert [kernel.name for kernel in kernels] == ["attention_decode"]
+    h100.assert_sound(kernels, name)
 
 
 @pytest.mark.compile

@@ -23,6 +23,12 @@ def as_torch(arrays):
     return {name: t.long() if t.dtype == torch.int32 else t for name, t in tensors.items()}
 
 
+def assert_saves_what_it_loaded(model, folder):
+    brojax.save(model, folder / "again")
+    saved, loaded = (load_file(at / "model.safetensors") for at in (folder / "again", folder))
+    np.testing.assert_equal(saved, loaded)
+
+
 def assert_same_gradients(gradients, reference, folder, tolerance=1e-4):
     """Compare by name on disk: each library saves its gradients as if they were weights.
 

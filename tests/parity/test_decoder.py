@@ -8,15 +8,24 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import brojax
-from tests.parity.support import as_torch, assert_same_logits_and_gradients, randomised
+from brojax.models._settings import Settings
+from brojax.models.decoder import DecoderConfig
+from brojax.models.decoder._families import FAMILIES
+from tests.parity.support import (
+    as_torch,
+    assert_same_logits_and_gradients,
+    assert_saves_what_it_loaded,
+    randomised,
+)
 from tests.support import assert_close
-from tests.tiny import LLAMA, tiny_model, token_ids
+from tests.tiny import LLAMA, QWEN3_MOE, tiny_model, token_ids
 
 pytestmark = pytest.mark.parity
 
 TRAINED = {"original_max_position_embeddings": 128, "factor": 4.0}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
 SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 CASES = {
     "llama": {"pad_token_id": 7},
     "llama-untied-biased": {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True},
@@ -25,6 +34,20 @@ CASES = {
     "qwen2-sliding": {"model_type": "qwen2", **SLIDING},
     "qwen2-yarn": {"model_type": "qwen2", "rope_scaling": {"type": "yarn", **TRAINED}},
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": False},
+    "mistral": {"model_type": "mistral", "head_dim": 16, "sliding_window": 5},
+    "smollm3": {
+        "model_type": "smollm3",
+        "no_rope_layer_interval": 2,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        **SLIDING,
+    },
+    # Its first layer is dense and has a window.
+    "qwen2_moe": QWEN3_MOE
+    | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 14, "norm_topk_prob": False}
+    | {"decoder_sparse_step": 2, **SLIDING, **BALANCED},
+    "qwen3_moe": QWEN3_MOE
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1], **SLIDING, **BALANCED},
 }
 MASK = np.array([[1] * 24, [0] * 9 + [1] * 15, [1] * 13 + [0] * 11])
 
@@ -40,12 +63,21 @@ def write_checkpoint(folder, changes):
 def test_logits_and_gradients(case, tmp_path):
     reference = write_checkpoint(tmp_path, CASES[case])
     arrays = {"input_ids": token_ids(3, 24) % 20, "attention_mask": MASK}
-    assert_same_logits_and_gradients(brojax.load(tmp_path), reference, arrays, tmp_path)
+    model = brojax.load(tmp_path)
+    assert_saves_what_it_loaded(model, tmp_path)
+    assert_same_logits_and_gradients(model, reference, arrays, tmp_path)
 
 
-@pytest.mark.parametrize("case", ["qwen2-sliding", "qwen3"])
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_omitted_keys_mean_what_they_do_in_transformers(model_type):
+    spelled_out = Settings(AutoConfig.for_model(model_type).to_dict())
+    expected = DecoderConfig.read(spelled_out, model_type)
+    assert DecoderConfig.read(Settings({}), model_type) == expected
+
+
+@pytest.mark.parametrize("case", ["mistral", "smollm3", "qwen2_moe", "qwen3_moe"])
 def test_greedy_tokens_of_unequal_prompts(case, tmp_path):
-    reference = write_checkpoint(tmp_path, CASES[case])
+    reference = write_checkpoint(tmp_path, CASES[case] | {"output_router_logits": False})
     arrays = {"input_ids": token_ids(2, 24), "attention_mask": MASK[:2]}
     expected = reference.generate(**as_torch(arrays), max_new_tokens=12, do_sample=False)
     model = brojax.load(tmp_path)

@@ -25,9 +25,10 @@ class BareDecoder(DecoderModel):
             "own, on model.hidden_states"
         )
 
-    def _prefixes(self) -> tuple[dict[str, str], ...]:
+    @property
+    def renames(self) -> tuple[dict[str, str], ...]:
         """What a checkpoint with a head has under `model` lies at the top."""
-        ways = ({"model.": "model."} | way for way in super()._prefixes())
+        ways = ({"model.": "model."} | way for way in super().renames)
         return tuple({path: name.removeprefix("model.") for path, name in w.items()} for w in ways)
 
 

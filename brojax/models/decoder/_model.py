@@ -103,9 +103,8 @@ class CausalDecoder(DecoderModel, LanguageModel):
         self.lm_head = nnx.data(None)
         if not config.tie_word_embeddings:
             sizes = config.hidden_size, config.vocab_size
-            self.lm_head = nn.Linear(
-                *sizes, use_bias=False, kernel_init=config.weight_init, **options
-            )
+            head = nn.Linear(*sizes, use_bias=False, kernel_init=config.weight_init, **options)
+            self.lm_head = head._named("features", "vocabulary")
 
     def init_layer_caches(self, batch_size: int, max_length: int) -> tuple[Any, ...]:
         return tuple(block.init_cache(batch_size, max_length) for block in self.model.layers)

@@ -1,7 +1,13 @@
 """A hybrid without a vision tower."""
 
 from brojax.models._settings import Settings
-from brojax.models.decoder import BareDecoder, DecoderModel, SequenceClassifier, TextModel
+from brojax.models.decoder import (
+    BareDecoder,
+    DecoderConfig,
+    DecoderModel,
+    SequenceClassifier,
+    TextModel,
+)
 from brojax.models.qwen3_next._config import HybridConfig
 
 
@@ -11,10 +17,11 @@ class _Hybrid(DecoderModel):
     config: HybridConfig
 
     @classmethod
-    def _read_config(cls, settings: Settings) -> HybridConfig:
+    def _read_config(cls, settings: Settings) -> DecoderConfig:
         return HybridConfig.read(settings, settings.values["model_type"])
 
-    def _prefixes(self) -> tuple[dict[str, str], ...]:
+    @property
+    def renames(self) -> tuple[dict[str, str], ...]:
         # A decoder that was taken out of a Qwen3.5 may keep the names that it had there.
         return {}, {"model.": "model.language_model."}
 

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from brojax import nn
 from brojax.models._settings import Settings
 from brojax.models.decoder import DecoderConfig
+from brojax.models.decoder._block import MLP
 from brojax.models.decoder._families import QWEN2, QWEN3, QWEN3_MOE, Family
 from brojax.models.decoder._rotary import rope_settings
 from brojax.models.qwen3_next._config import QWEN3_5, QWEN3_5_MOE, HybridConfig
@@ -74,6 +76,12 @@ class QwenVLConfig(DecoderConfig):
     video_token_id: int
     # For each rotary pair, whether it turns with the time (0), the row (1) or the column (2).
     position_axes: tuple[int, ...] = dataclasses.field(repr=False)
+
+    def build_mlp(self, index: int, **options: Any) -> MLP:
+        mlp = super().build_mlp(index, **options)
+        if self.model_type == "qwen3_vl_moe" and isinstance(mlp, nn.MixtureOfExperts):
+            mlp.experts.is_usually_stacked = True  # transformers reads this type in no other way.
+        return mlp
 
     def _prepare(self, *, pad_to: int | None = None, **arrays: Any) -> dict[str, np.ndarray]:
         names = (*ARRAY_NAMES["image"], *ARRAY_NAMES["video"], "second_per_grid_ts")

@@ -12,7 +12,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from brojax import ops
 from brojax.models._settings import Settings
-from brojax.models.decoder import BareDecoder, DecoderModel, Embedded, SequenceClassifier, TextModel
+from brojax.models.decoder import (
+    BareDecoder,
+    DecoderConfig,
+    DecoderModel,
+    Embedded,
+    SequenceClassifier,
+    TextModel,
+)
 from brojax.models.qwen_vl._config import QwenVLConfig, read_config
 from brojax.models.qwen_vl._inputs import split_media
 from brojax.models.qwen_vl._patches import Patches, bucket
@@ -56,27 +63,27 @@ class SeeingDecoder(DecoderModel):
 
     def _split_batch(self, batch: Any, parts: Callable[[Any], int]) -> Any:
         """`prepare` packs all of a batch's patches together, and each device needs its own."""
-        is_whole = isinstance(batch, Mapping) and np.ndim(batch.get("_pixels")) == 2
+        is_whole = isinstance(batch, Mapping) and np.ndim(batch.get("_pixels", ())) == 2
         return split_media(batch, parts(batch["_cells"])) if is_whole else batch
 
     @classmethod
-    def _read_config(cls, settings: Settings) -> QwenVLConfig:
+    def _read_config(cls, settings: Settings) -> DecoderConfig:
         return read_config(settings)
 
-    def _prefixes(self) -> tuple[dict[str, str], ...]:
+    @property
+    def renames(self) -> tuple[dict[str, str], ...]:
         """The tower and the decoder lie either side by side, or both under `model`."""
-        vision, older = self.config.vision, self.config.model_type in ("qwen2_vl", "qwen2_5_vl")
-        if older:
-            tower = {"merger.norm": "merger.ln_q", "merger.fc1": "merger.mlp.0"}
-            tower["merger.fc2"] = "merger.mlp.2"
+        if older := self.config.model_type in ("qwen2_vl", "qwen2_5_vl"):
+            flat = {"merger.norm": "merger.ln_q", "merger.fc1": "merger.mlp.0"}
+            flat["merger.fc2"] = "merger.mlp.2"
         else:
-            mlps = [f"blocks.{i}.mlp" for i in range(vision.depth)]
-            mlps += [f"deepstack_merger_list.{i}" for i in range(len(vision.deepstack_blocks))]
-            tower = {f"{m}.fc{i}": f"{m}.linear_fc{i}" for m in (*mlps, "merger") for i in "12"}
-        flat = {f"visual.{path}": f"visual.{name}" for path, name in (tower | {"": ""}).items()}
-        nested = {path: f"model.{name}" for path, name in flat.items()}
-        nested["model."] = "model.language_model."
+            flat = {"fc1": "linear_fc1", "fc2": "linear_fc2"}
+        nested = flat | {"visual.": "model.visual.", "model.": "model.language_model."}
         return (flat, nested) if older else (nested, flat)
+
+    def _module_names(self) -> tuple[Any, ...]:
+        """However its checkpoint lies, transformers has the tower under `model` once loaded."""
+        return tuple(sorted(self.renames, key=lambda way: "visual." not in way))
 
 
 class BareQwenVL(BareDecoder, SeeingDecoder):

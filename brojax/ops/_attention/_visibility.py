@@ -34,15 +34,17 @@ def around(
     return Visibility(first, last, key_mask, segment_ids)
 
 
-def newest_positions(lengths: Int[Array, "#B"] | int, batch: int, count: int) -> Int[Array, "B T"]:
+def newest_positions(
+    lengths: Int[Array, "#B"] | Int[Array, ""] | int, batch: int, count: int
+) -> Int[Array, "B T"]:
     """The last `count` positions of rows of these lengths."""
     ends = jnp.asarray(lengths, jnp.int32).reshape(-1, 1)
     return jnp.broadcast_to(ends + jnp.arange(-count, 0, dtype=jnp.int32)[None], (batch, count))
 
 
 def packed(
-    cu_seqlens_q: Int[Array, " N+1"],
-    cu_seqlens_k: Int[Array, " N+1"],
+    cu_seqlens_q: Int[Array, " bounds"],
+    cu_seqlens_k: Int[Array, " bounds"],
     queries: int,
     keys: int,
     *,

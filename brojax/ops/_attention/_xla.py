@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from brojax._attention_spec import Scoring, Visibility
 from brojax._target import target
@@ -207,7 +207,7 @@ def _read(tile: Tile, x: Array, axes: str) -> Float[Array, "B heads tokens D"]:
     return _cpu.stored(part.reshape(-1, part.shape[-1])).reshape(part.shape)
 
 
-def _as_grid(x: Float[Array, "B H T S"], columns: int) -> Float[Array, "B H T rows columns"]:
+def _as_grid(x: Shaped[Array, "B H T S"], columns: int) -> Shaped[Array, "B H T rows columns"]:
     return x.reshape(*x.shape[:-1], -1, columns)
 
 

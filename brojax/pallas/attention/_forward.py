@@ -47,7 +47,7 @@ def attend(
     workers: int,
     slots: int = 2,
     splits: int = 1,
-) -> tuple[Float[Array, "B*splits T H D"], Float[Array, "B*splits H T"]]:
+) -> tuple[Float[Array, "parts T H D"], Float[Array, "parts H padded"]]:
     """The padded output and log-sum-exp (-inf if it sees nothing) of each split of the keys."""
     batch, length, heads, size = problem.q.shape
     schedule = Schedule.along_last_axis(classify(problem, workers * ROWS, keys))

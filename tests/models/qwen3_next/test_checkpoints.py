@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import brojax
 from brojax.checkpoint._names import weights_on_disk
+from brojax.checkpoint._pieces import outline
 from tests.support import assert_close
 from tests.tiny import tiny_model
 from tests.tiny_hybrids import PUBLISHED_80B, QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
@@ -20,11 +21,11 @@ def test_the_80b_has_the_published_tensors_and_parameter_count():
     model = nnx.eval_shape(lambda: brojax.from_config(PUBLISHED_80B, rngs=nnx.Rngs(0)))
     assert sum(math.prod(x.shape) for x in jax.tree.leaves(model)) == 79_674_391_296
 
-    tensors = dict(pair for weight in weights_on_disk(model, ()) for pair in weight.templates())
+    tensors = outline(weights_on_disk(model, ()))
     assert sum(tensor.size for tensor in tensors.values()) == 79_674_391_296
     assert tensors["model.layers.47.mlp.experts.511.up_proj.weight"].shape == (512, 2048)
     listed = (PUBLISHED_80B / "tensor_names.txt").read_text().split()
-    expected = {name for name in listed if not model._carries(name)}
+    expected = {name for name in listed if not name.startswith("mtp.")}
     assert {re.sub(r"\.\d+\.", ".N.", name) for name in tensors} == expected
 
 

@@ -59,6 +59,11 @@ CONFIGS = {
             "text_config": _QWEN3_TEXT,
             "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
         },
+        "qwen3_vl_moe": _TOKENS
+        | {
+            "text_config": _QWEN3_TEXT | _EXPERTS | {"moe_intermediate_size": 12},
+            "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [0]},
+        },
         "qwen3_5": _TOKENS
         | {"tie_word_embeddings": True, "text_config": _HYBRID_TEXT, "vision_config": _QWEN3_TOWER},
         "qwen3_5_moe": _TOKENS

@@ -7,11 +7,15 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file, save_file
 
 import brojax
 from brojax.checkpoint._names import weights_on_disk
 from brojax.models._blocks import rematerializing
 from tests import gates
+from tests.models.qwen_vl.support import CONFIGS
+from tests.support import assert_close
+from tests.tiny import tiny_model
 
 PUBLISHED = Path(__file__).parents[2] / "published"
 ATTENTION = {"attention_forward", "attention_dq", "attention_dkv"}
@@ -42,12 +46,42 @@ def test_published_configs_build_abstractly(name):
     model = abstract(name)
     assert sum(x.size for x in jax.tree.leaves(model)) == PARAMETERS[name]
     if (listing := PUBLISHED / name / "tensor_names.txt").exists():
-        listed = {name for name in listing.read_text().split() if not model._carries(name)}
+        listed = {name for name in listing.read_text().split() if not name.startswith("mtp.")}
         # Where a weight has two layouts, its names on disk choose between them.
         found = {name.replace(".N.", f".{i}.") for name in listed for i in range(64)}
         weights = weights_on_disk(model, found if "A3B" in name else ())
         names = {piece.name for weight in weights for piece in weight.pieces}
         assert {re.sub(r"\.\d+\.", ".N.", name) for name in names} == listed
+
+
+def write_transposed_experts(folder, width):
+    """Qwen3-VL-MoE is published with its experts as [E, in, out], and saved as [E, out, in]."""
+    config = CONFIGS["qwen3_vl_moe"]
+    model = tiny_model(config, text_config=config["text_config"] | {"moe_intermediate_size": width})
+    brojax.save(model, folder)
+    tensors = load_file(folder / "model.safetensors")
+    for i in range(2):
+        at = f"model.language_model.layers.{i}.mlp.experts"
+        assert tensors[f"{at}.down_proj"].shape == (4, 32, width)
+        for name in (f"{at}.gate_up_proj", f"{at}.down_proj"):
+            tensors[name] = np.ascontiguousarray(tensors[name].swapaxes(1, 2))
+    save_file(tensors, folder / "model.safetensors")
+    return model, tensors
+
+
+def test_transposed_experts_load_and_are_saved_as_found(tmp_path):
+    expected, tensors = write_transposed_experts(tmp_path, 12)
+    model = brojax.load(tmp_path)
+    assert_close(jax.tree.leaves(model), jax.tree.leaves(expected), 0)
+    brojax.save(model, tmp_path / "again")
+    np.testing.assert_equal(load_file(tmp_path / "again" / "model.safetensors"), tensors)
+
+
+@pytest.mark.parametrize(("width", "misshapen"), [(16, "down_proj"), (32, "gate_up_proj")])
+def test_transposed_experts_are_refused_if_a_matrix_is_square(width, misshapen, tmp_path):
+    write_transposed_experts(tmp_path, width)
+    with pytest.raises(ValueError, match=f"experts.{misshapen}"):
+        brojax.load(tmp_path)
 
 
 @pytest.mark.kernel

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 from tests.ops.core.cases import CASES, FIRST_CASES
 from tests.ops.core.harness import assert_correct, assert_matches, cast, expectation, size_of
-from tests.support import MESH_MODES, saved_shapes
+from tests.support import saved_shapes
 
 ALWAYS_FLOAT32 = ("loss", "entropy", "stft", "timestep_embedding")
 MIX_THE_BATCH = ("batch_norm", "mse_loss")
@@ -86,14 +86,13 @@ def test_no_gradient_reaches_a_constant(case):
     [
         pytest.param(case, mode, id=f"{case.op}-{mode}")
         for case in FIRST_CASES
-        for mode in MESH_MODES
+        for mode in ("explicit", "shard_map")  # On Explicit axes an op runs its Auto program.
         if not (mode == "shard_map" and case.op in MIX_THE_BATCH)
     ],
 )
 def test_a_batch_split_over_two_devices(case, mode):
     (arrays, cotangents), expected = expectation(case, 0)
-    kind = AxisType.Auto if mode == "auto" else AxisType.Explicit
-    mesh, split = jax.make_mesh((2,), ("data",), (kind,)), jax.P("data")
+    mesh, split = jax.make_mesh((2,), ("data",), (AxisType.Explicit,)), jax.P("data")
     specs = [split if operand.batched else jax.P() for operand in case.operands]
 
     def on_mesh(call):
