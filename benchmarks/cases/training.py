@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.cases.decoder import token_ids
 from benchmarks.harness import Case, Contender, variant
-from benchmarks.published import SMOLLM2, smollm2
+from benchmarks.published import SMOLLM2, brojax_model, published_config, smollm2
 
 
 def first_batch(rows, times):
@@ -44,7 +44,36 @@ def adam_step(toy, length, lora_rank):
     return lambda: [jax.block_until_ready(learner.step([batch]))["loss"]]
 
 
+def first_step(layers, times):
+    """All of `train` for one step, at toy width. Every round traces and compiles anew."""
+    import jax
+
+    import brojax
+
+    sizes = {"num_hidden_layers": layers * times, "hidden_size": 72, "intermediate_size": 128}
+    model = brojax_model(published_config("SmolLM2-135M-Instruct") | sizes, dtype="float32")
+    batch = model.prepare(input_ids=(ids := token_ids(2, 64)), labels=ids)
+    options = {"optimizer": brojax.optim.adamw(1e-4), "steps": 1, "remat": True}
+
+    def run():
+        jax.clear_caches()
+        brojax.train(model, [batch], **options)
+        return [model.get_input_embeddings().embedding[...]]
+
+    return run
+
+
 CASES = [
+    Case(
+        "training/depth and the first step",
+        [
+            Contender("8 layers", functools.partial(first_step, times=1)),
+            variant("80 layers", first_step, times=10),
+        ],
+        size={"layers": 8},
+        toy={"layers": 1},
+        rounds=3,
+    ),
     Case(
         "training/time to the first batch",
         [

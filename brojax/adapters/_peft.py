@@ -78,6 +78,11 @@ def save_lora(
         "rank_pattern": {name: r for name, (r, _) in settings.items() if r != rank},
         "alpha_pattern": {name: a for name, (_, a) in settings.items() if a != alpha},
         "target_modules": sorted(adapters),
+        "fan_in_fan_out": any(
+            piece.transposed and layer_of(piece.name) in adapters
+            for weight in named_weights(model, rename)
+            for piece in weight.pieces
+        ),
         "modules_to_save": modules or None,
     }
     if isinstance(model, LanguageModel) and model.lm_head is None and HEAD in modules:

@@ -29,7 +29,8 @@ def run_block(block: Callable[..., Result], x: jax.Array, *args: Any) -> Result:
     graph, state = nnx.split(method.__self__)
     # A block that is compiled on its own cannot write into its operands, so it would copy a cache.
     has_cache = any(map(_is_cache, jax.tree.leaves(args, _is_cache)))
-    run = _run_compiled_once if target().is_cpu and not has_cache else _run_inlined
+    is_alone = target().is_cpu and target().devices == 1  # XLA cannot partition such a block.
+    run = _run_compiled_once if is_alone and not has_cache else _run_inlined
     result, changes = run(method.__func__, graph, state, split_by_rows(x), *args)
     for index, value in changes.items():
         _variables(state)[index].set_raw_value(value)
@@ -46,8 +47,8 @@ def _run(function: Callable[..., Any], graph: Any, state: Any, x: jax.Array, *ar
         after = [variable.get_raw_value() for variable in _variables(nnx.state(block))]
         if len(after) != len(before):
             raise ValueError(
-                f"run_block: {type(block).__name__} adds a variable as it runs, as sow does; "
-                "return that value from the block"
+                f"run_block: {type(block).__name__} adds a variable as it runs; return that "
+                "value from the block"
             )
         return result, {i: value for i, value in enumerate(after) if value is not before[i]}
 

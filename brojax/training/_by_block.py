@@ -50,7 +50,8 @@ class ByBlock:
 
     def plan(self, *operands: Any) -> tuple[list[Part], Any]:
         """The parts in the order in which they run, and the structure of the result."""
-        whole, shapes = jax.make_jaxpr(self._function, return_shape=True)(*operands)
+        with jax.disable_jit():  # optax calls jitted functions of whole trees, which cannot be cut.
+            whole, shapes = jax.make_jaxpr(self._function, return_shape=True)(*operands)
         paths = [path for path, _ in jax.tree.leaves_with_path(operands)]
         owners, writes = list(map(_block, paths)), collections.defaultdict(list)
         for index, (path, _) in enumerate(jax.tree.leaves_with_path(shapes)):

@@ -86,7 +86,9 @@ class Placement:
             return None
         came = getattr(weight, "sharding", None)
         on_home = isinstance(came, jax.NamedSharding)
-        return came if on_home else weight_sharding(np.shape(weight), self.home, self.variables[name])
+        return (
+            came if on_home else weight_sharding(np.shape(weight), self.home, self.variables[name])
+        )
 
     def own_share(self, data: Any) -> Any:
         """brojax's own data can build just the rows that this host's devices take."""

@@ -28,11 +28,14 @@ def zeros(key, shape, dtype):
 
 
 def projections(**options):
-    return nnx.Dict({name: linear(4, n, **options) for name, n in zip("qkv", (6, 2, 2), strict=True)})
+    return nnx.Dict(
+        {name: linear(4, n, **options) for name, n in zip("qkv", (6, 2, 2), strict=True)}
+    )
 
 
 def held(module):
-    return {".".join(map(str, p)): np.asarray(x[...]) for p, x in nnx.state(module).flat_state()}
+    flat = nnx.to_flat_state(nnx.state(module))
+    return {".".join(map(str, path)): np.asarray(x[...]) for path, x in flat}
 
 
 def mesh_of_two(kind=jax.sharding.AxisType.Auto):

@@ -23,6 +23,7 @@ def test_it_uses_only_the_public_api(script):
     ("script", "place"),
     [
         ("finetune_lm.py", "."),
+        ("finetune_dinov2.py", "."),
         ("train_qwen_vl.py", "."),
         ("finetune_sam.py", "model"),
         ("train_qwen3_next.py", "model"),
@@ -31,7 +32,7 @@ def test_it_uses_only_the_public_api(script):
 def test_it_leaves_a_model_in_its_folder_alone(script, place, tmp_path, monkeypatch, capsys):
     (tmp_path / place).mkdir(exist_ok=True)
     (config := tmp_path / place / "config.json").write_text("mine")
-    monkeypatch.setattr(sys, "argv", [script, "--toy", "--out", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", [script, "--out", str(tmp_path)])
     with pytest.raises(SystemExit):
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
     assert "holds a model, which would be lost" in capsys.readouterr().err

@@ -21,7 +21,7 @@ def test_a_block_updates_its_statistics_and_its_random_state():
 def test_a_block_that_adds_a_variable_is_refused():
     class Sowing(nnx.Module):
         def __call__(self, x):
-            self.sow(nnx.Intermediate, "seen", x)
+            self.seen = nnx.Intermediate(x)
             return x
 
     with pytest.raises(ValueError, match="Sowing adds a variable"):
