@@ -8,10 +8,6 @@ import jax
 PALLAS_JAX_VERSION = "0.11.2"
 HAS_PALLAS = jax.__version_info__ >= tuple(map(int, PALLAS_JAX_VERSION.split(".")))
 
-# With these options of `jax.jit`, XLA's CPU compiler compiles a function once for all its calls.
-# Its GPU compiler ignores them, and JAX 0.10 has none.
-COMPILED_ONCE: dict[str, Any] = {"inline": jax.Inline.XLA_LATE} if HAS_PALLAS else {}
-
 
 class CudaVersions(NamedTuple):
     driver: int  # As 1000·major + 10·minor.

@@ -1,5 +1,6 @@
 """How a model runs its repeated blocks."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,9 +8,6 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from brojax._compat import COMPILED_ONCE
-from brojax._target import target
-from brojax.nn import KVCache
 from brojax.sharding import gathered, is_variable, split, split_by_rows, weights_are_split
 
 Result = TypeVar("Result")
@@ -21,29 +19,30 @@ rematerializing = jax.make_user_context(default_value=False)
 def run_block(block: Callable[..., Result], x: jax.Array, *args: Any) -> Result:
     """`block(x, *args)`, for a module or a method of one, on arrays or pytrees of them.
 
-    Blocks of one shape are traced only once. Under `train(remat=True)` the block is recomputed in
-    the backward pass, and on a mesh it gathers its weights only while it runs. It may update its
-    variables, as dropout and batch norm do, but may not add any.
+    Blocks of one shape are traced once, and `train` compiles them once. Under `train(remat=True)`
+    the block is recomputed in the backward pass, and on a mesh it gathers its weights only while
+    it runs. It may update its variables, as dropout and batch norm do, but may not add any.
     """
     method: Any = block if inspect.ismethod(block) else block.__call__  # type: ignore[operator]
     graph, state = nnx.split(method.__self__)
-    # A block that is compiled on its own cannot write into its operands, so it would copy a cache.
-    has_cache = any(map(_is_cache, jax.tree.leaves(args, _is_cache)))
-    is_alone = target().is_cpu and target().devices == 1  # XLA cannot partition such a block.
-    run = _run_compiled_once if is_alone and not has_cache else _run_inlined
-    result, changes = run(method.__func__, graph, state, split_by_rows(x), *args)
+    result, changes = _block_call(method.__func__, graph, state, x, *args)
     for index, value in changes.items():
         _variables(state)[index].set_raw_value(value)
     return result
 
 
-def _run(function: Callable[..., Any], graph: Any, state: Any, x: jax.Array, *args: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _block_call(function: Callable[..., Any], graph: Any, state: Any, *args: Any) -> Any:
     """The block's result, and the values that it gave its variables, by their index."""
 
-    def run(state: Any, *args: Any) -> tuple[Any, dict[int, Any]]:
-        state = gathered(state)
+    def run(state: Any, x: jax.Array, *args: Any) -> tuple[Any, dict[int, Any]]:
+        x = split_by_rows(x)
+        if weights_are_split():
+            # Or XLA gathers all blocks' weights before the first runs, and keeps them.
+            state, x = _at_once((state, x))
+            state = gathered(split(state))
         before = [variable.get_raw_value() for variable in _variables(state)]
-        result = function(block := nnx.merge(graph, state), *args)
+        result = function(block := nnx.merge(graph, state), x, *args)
         after = [variable.get_raw_value() for variable in _variables(nnx.state(block))]
         if len(after) != len(before):
             raise ValueError(
@@ -52,23 +51,14 @@ def _run(function: Callable[..., Any], graph: Any, state: Any, x: jax.Array, *ar
             )
         return result, {i: value for i, value in enumerate(after) if value is not before[i]}
 
-    if weights_are_split():
-        # Or XLA gathers all blocks' weights before the first runs, and keeps them for the backward.
-        state, x = _at_once((state, x))
-        state = split(state)
-    return (jax.checkpoint(run) if rematerializing.value else run)(state, x, *args)
+    return (jax.checkpoint(run) if rematerializing.value else run)(state, *args)
 
 
-_run_inlined = jax.jit(_run, static_argnums=(0, 1))
-_run_compiled_once = jax.jit(_run, static_argnums=(0, 1), **COMPILED_ONCE)
+BLOCK_CALL = _block_call.__name__  # By which the trainer finds blocks in a jaxpr.
 
 
 def _variables(state: Any) -> list[nnx.Variable]:
     return list(filter(is_variable, jax.tree.leaves(state, is_variable)))
-
-
-def _is_cache(node: Any) -> bool:
-    return isinstance(node, KVCache)
 
 
 @jax.custom_jvp

@@ -100,7 +100,7 @@ class Placement:
 
     def put_batch(self, batch: Any) -> Any:
         if (mesh := self.mesh) is None:
-            return batch
+            return jax.device_put(batch, self.device)  # Or each part of the step would send it.
         if isinstance(batch, OwnRows):
             by_rows = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
             return jax.make_array_from_process_local_data(by_rows, dict(batch))

@@ -21,7 +21,8 @@ from brojax.models._pretrained import Carried, Pretrained, loss_method, pretrain
 from brojax.nn._int8 import Quantized
 from brojax.sharding import gathered
 from brojax.training._batches import read_together, size_of
-from brojax.training._by_block import ByBlock, in_blocks
+from brojax.training._cuts import at_calls, by_names, in_blocks
+from brojax.training._in_parts import InParts
 from brojax.training._placement import Placement
 
 LossFn = Callable[[Any, Any], Any]
@@ -61,9 +62,9 @@ class Learner:
         self.variables = self.trained | self.frozen | self.state
         self.placement = Placement(mesh, self.variables, pretrained_in(model))
         self.optimizer_state: Any = None
-        self._add_batch = jax.jit(self._with_batch, donate_argnames="sums")
-        self._update = ByBlock(self._updated, donated=(0, 1))
-        self._held_out = jax.jit(functools.partial(self._terms, training=False))
+        self._add_batch = InParts(self._with_batch, at_calls, donated=(0,))
+        self._update = InParts(self._updated, by_names, donated=(0, 1))
+        self._held_out = InParts(functools.partial(self._terms, training=False), at_calls)
 
     def __enter__(self) -> "Learner":
         """Put the variables in their places, one at a time, and start the optimiser."""
@@ -187,6 +188,7 @@ class Learner:
         new = new if sums is None else jax.tree.map(jnp.add, sums, new)
         return self.placement.constrain((new, changed))
 
+    @jax.disable_jit()  # optax calls jitted functions of whole trees, which could not be cut.
     def _updated(
         self,
         weights: Named,
@@ -206,7 +208,7 @@ class Learner:
 
         usable = jnp.isfinite(loss) & jnp.isfinite(norm) & (sums.weight > 0)
         kept = jax.tree.map(
-            lambda new, old: jnp.where(usable, _typed_like(new, old), old),
+            lambda new, old: jax.lax.select(usable, _typed_like(new, old), old),
             (optax.apply_updates(weights, updates), new_state, after),
             (weights, optimizer_state, before),
         )

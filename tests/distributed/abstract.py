@@ -1,5 +1,6 @@
 """The trainer's step at sizes that cannot run here, and what its devices exchange."""
 
+import functools
 import math
 import re
 
@@ -34,33 +35,44 @@ class AbstractStep:
         arrays = jax.tree.leaves((self.weights, self.frozen, self.state, self.optimizer_state))
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
-    def lower(self, batch):
-        """The program that takes the gradients, and those that apply them."""
+    def compile(self, batch, options=None):
+        """The programs that take the gradients, and those that apply them, once for each call."""
         learner, placement = self.learner, self.learner.placement
         batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement.row_sharding(x)),
-            placement.laid_out(batch),
+            lambda x: _like(x, placement.row_sharding(x)), placement.laid_out(batch)
         )
         with placement.active():
-            gradients = learner._add_batch.lower(None, self.weights, self.frozen, self.state, batch)
-            sums = self._placed(gradients.out_info[0])
+            operands = None, self.weights, self.frozen, self.state, batch
+            gradients, (sums, _) = _compiled(learner._add_batch, operands, options)
             operands = self.weights, self.optimizer_state, sums, sums.loss, {}, {}
-            parts, leaves = learner._update.plan(*operands)[0], jax.tree.leaves(operands)
-            distinct = {part.program: [leaves[i] for i in part.operands] for part in parts}
-            return gradients, [program.lower(*arrays) for program, arrays in distinct.items()]
+            return gradients, _compiled(learner._update, operands, options)[0]
 
     def _placed(self, arrays):
-        return jax.tree.map(
-            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            arrays,
-            self.learner.placement.shardings(arrays),
-        )
+        return jax.tree.map(_like, arrays, self.learner.placement.shardings(arrays))
 
 
-def exchanged(hlo):
+def _like(array, sharding):
+    weak_type = jax.typeof(array).weak_type
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=weak_type)
+
+
+def _compiled(in_parts, operands, options):
+    """Each part is given its operands as the parts before it would have split them."""
+    programs = []
+    compile_ = functools.cache(lambda part, *arrays: part.lower(*arrays).compile(options))
+
+    def call(part, *arrays):
+        programs.append(program := compile_(part, *arrays))
+        return map(_like, program.out_info, program.output_shardings)
+
+    return programs, in_parts.plan(*operands).run(jax.tree.leaves(operands), call)
+
+
+def exchanged(programs):
     """The kind of each exchange between devices, and the shape of each array in it."""
     return [
         (kind, tuple(map(int, filter(None, shape.split(",")))))
-        for shapes, kind in _COLLECTIVE.findall(hlo)
+        for program in programs
+        for shapes, kind in _COLLECTIVE.findall(program.as_text())
         for shape in re.findall(r"\w\[([\d,]*)\]", shapes)
     ]

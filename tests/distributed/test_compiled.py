@@ -25,12 +25,9 @@ def the_80b_on_64_devices():
     held = AbstractStep(abstract_model(config), mesh_of(1, 64)).bytes_on_a_device()
     cut, ids = abstract_model(config | {"num_hidden_layers": 4}), np.zeros((64, 4095), np.int32)
     batch = cut.prepare(input_ids=ids, labels=ids, segment_ids=ids)
-    gradients, updates = AbstractStep(cut, mesh_of(1, 64)).lower(batch)
-    gradients, update = gradients.compile(), "".join(p.compile().as_text() for p in updates)
-    updates_whole_weights = any(np.prod(shape) > 1 for _, shape in exchanged(update))
-    activations = [
-        shape for _, shape in exchanged(gradients.as_text()) if np.prod(shape) % 4095 == 0
-    ]
+    gradients, updates = AbstractStep(cut, mesh_of(1, 64)).compile(batch)
+    updates_whole_weights = any(np.prod(shape) > 1 for _, shape in exchanged(updates))
+    activations = [shape for _, shape in exchanged(gradients) if np.prod(shape) % 4095 == 0]
     return held, activations, updates_whole_weights
 
 
@@ -50,13 +47,13 @@ def test_two_h100s_exchange_no_operand_of_a_kernel():
     model = abstract_model(config | {"vision_config": config["vision_config"] | {"depth": 1}})
     arrays = prompts((900, (60, 60), 3), ((20, 30), 7))
     batch = model.prepare(**arrays, labels=arrays["input_ids"], pad_to=4096)
-    gradients, _ = AbstractStep(model, h100.h100_mesh(2, name="fsdp")).lower(batch)
-    hlo = gradients.compile(QUICKLY).as_text()
+    gradients, _ = AbstractStep(model, h100.h100_mesh(2, name="fsdp")).compile(batch, QUICKLY)
+    hlo = "".join(program.as_text() for program in gradients)
     assert {"attention_dkv", "delta_rule_gradients"} <= set(
         re.findall(r"(?:attention|delta_rule)_[a-z]+", hlo)
     )
     sizes = collections.defaultdict(list)
-    for kind, shape in exchanged(hlo):
+    for kind, shape in exchanged(gradients):
         sizes[kind].append(np.prod(shape))
     # An all-reduce only adds up gradients. Every operand of a kernel is larger than any weight.
     assert sizes.keys() == {"all-gather", "reduce-scatter", "all-reduce"}
@@ -67,6 +64,9 @@ def test_two_h100s_exchange_no_operand_of_a_kernel():
 @pytest.mark.slow
 def test_a_block_is_gathered_again_for_the_backward_and_not_kept():
     model, ids = abstract_model(LLAMA | {"vocab_size": 90}, dtype="float32"), np.ones((2, 5), "i4")
-    gradients, _ = AbstractStep(model, mesh_of(1, 2)).lower({"input_ids": ids, "labels": ids})
-    gathers = exchanged(gradients.compile().as_text()).count(("all-gather", (48, 32)))
+    gradients, _ = AbstractStep(model, mesh_of(1, 2)).compile({"input_ids": ids, "labels": ids})
+    gathers = exchanged(gradients).count(("all-gather", (48, 32)))
     assert gathers == 2 * LLAMA["num_hidden_layers"]
+    # Nor does a forward pass hand on a copy of a weight: the only such result is a gradient.
+    handed_on = [x.shape for program in gradients for x in program.out_info]
+    assert handed_on.count((48, 32)) == LLAMA["num_hidden_layers"]

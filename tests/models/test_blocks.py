@@ -1,12 +1,9 @@
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
-from brojax import _compat, models
+from brojax import models
 from tests.support import assert_close
-from tests.tiny import tiny_model, token_ids
 from tests.training.toy import Net, arrays, batch
 
 
@@ -26,15 +23,3 @@ def test_a_block_that_adds_a_variable_is_refused():
 
     with pytest.raises(ValueError, match="Sowing adds a variable"):
         models.run_block(Sowing(), np.ones(2))
-
-
-@pytest.mark.skipif(not _compat.COMPILED_ONCE, reason="this JAX inlines every call")
-def test_a_cpu_compiles_as_many_products_for_a_deep_model_as_for_a_shallow_one():
-    def products(depth):
-        ids = jnp.asarray(token_ids(2, 8))
-        gradient = jax.jit(jax.grad(lambda model: model.loss(ids, labels=ids)))
-        return (
-            gradient.lower(tiny_model(num_hidden_layers=depth)).compile().as_text().count(" dot(")
-        )
-
-    assert 0 < products(2) == products(5)

@@ -1,0 +1,88 @@
+"""Where the trainer's functions are cut, so that each repeated block has a part to itself."""
+
+import collections
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from brojax.models._blocks import BLOCK_CALL
+from brojax.training._in_parts import variables
+
+_BLOCK = re.compile(r".*?\.\d+\.")  # The start of a name, such as `model.layers.7.`.
+_REST = ""  # All that is in no block, such as the embedding and the optimiser's count.
+
+
+def at_calls(jaxpr: Jaxpr, operands: list[Any], results: list[Any]) -> list[list[JaxprEqn]]:
+    """Each pass of `run_block` that is repeated has an odd part, and the rest lies between those.
+
+    What follows from a block runs as early as it can, so that the block's results are freed. Any
+    other equation runs as late as it can.
+    """
+    eqns, maker = jaxpr.eqns, _makers(jaxpr)
+    sources = [{maker[var] for var in variables(eqn.invars) if var in maker} for eqn in eqns]
+    calls = {i: e.params["jaxpr"] for i, e in enumerate(eqns) if e.params.get("name") == BLOCK_CALL}
+    counts = collections.Counter(calls.values())
+    blocks = {i: 2 * n + 1 for n, i in enumerate(i for i in calls if counts[calls[i]] > 1)}
+    feeds_a_block = set(blocks)
+    for i in reversed(range(len(eqns))):
+        if i in feeds_a_block:
+            feeds_a_block |= sources[i]
+
+    part = dict(blocks)
+    for i, before in enumerate(sources):
+        if i not in blocks and (earlier := {part[j] for j in before if j in part}):
+            # Adding a block's gradient to a sum is fused with the block.
+            joins = i not in feeds_a_block and {part.get(j) for j in before} == {max(earlier)}
+            part[i] = max(earlier) + (max(earlier) % 2 and not joins)
+    needed_by = collections.defaultdict[int, int](lambda: 2 * len(blocks))
+    for i in reversed(range(len(eqns))):
+        part.setdefault(i, needed_by[i])
+        for j in sources[i]:
+            needed_by[j] = min(needed_by[j], part[i] - part[i] % 2)
+    return [[eqns[i] for i in group] for group in _grouped(part).values()] or [[]]
+
+
+def by_names(jaxpr: Jaxpr, operands: list[Any], results: list[Any]) -> list[list[JaxprEqn]]:
+    """A part for the results whose keys name one block, with all that leads to them.
+
+    Blocks may read the rest. If one is read from outside, as for a global norm, nothing is cut.
+    """
+    maker, owner = _makers(jaxpr), dict(zip(jaxpr.invars, map(_block, operands), strict=True))
+    parts = []
+    # The rest comes last, since it overwrites what the blocks read.
+    for block, own in reversed(_grouped(dict(enumerate(map(_block, results)))).items()):
+        steps, pending = set(), variables([jaxpr.outvars[i] for i in own])
+        while pending:
+            if owner.get(var := pending.pop(), _REST) not in (block, _REST):
+                return [list(jaxpr.eqns)]
+            if var in maker and maker[var] not in steps:
+                steps.add(maker[var])
+                pending += variables(jaxpr.eqns[maker[var]].invars)
+        parts.append([jaxpr.eqns[i] for i in sorted(steps)])
+    return parts
+
+
+def in_blocks(named: dict[str, Any]) -> list[list[Any]]:
+    """The values of each block, and those of the rest."""
+    blocks = _grouped({name: _block([jax.tree_util.DictKey(name)]) for name in named})
+    return [[named[name] for name in names] for names in blocks.values()]
+
+
+def _makers(jaxpr: Jaxpr) -> dict[Var, int]:
+    return {var: i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
+
+
+def _grouped(labels: dict[Any, Any]) -> dict[Any, list[Any]]:
+    """The keys that have each label. Both are sorted."""
+    groups = collections.defaultdict(list)
+    for key in sorted(labels):
+        groups[labels[key]].append(key)
+    return dict(sorted(groups.items()))
+
+
+def _block(path: Sequence[Any]) -> str:
+    names = (str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey))
+    return next((found[0] for found in map(_BLOCK.match, names) if found), _REST)
