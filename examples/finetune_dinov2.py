@@ -131,7 +131,7 @@ def main():
     optimizers = {"head": optim.adam(rates(1e-3)), "body": optim.adam(rates(2e-5))}
     model = pretrained(classes=10)
     brojax.train(model, batch, optimizer=optax.partition(optimizers, parts), steps=options.steps)
-    logits = nnx.jit(Classifier.__call__)(model, held_out["images"])
+    logits = nnx.jit(lambda model, images: model(images))(model, held_out["images"])
     print(f"{np.mean(logits.argmax(-1) == held_out['labels']):.1%} held-out accuracy")
     save(model, "0123456789", options.out)
     print(f"transformers can load {options.out}")

@@ -55,13 +55,14 @@ def _has_shapes(hint):
 
 
 def _check(function, hints, values):
+    from beartype import BeartypeConf
     from beartype.door import is_bearable
 
     values = {name: _as_arrays(x) for name, x in values.items() if name in hints}
     where = f"{function.__module__}.{function.__name__}"
 
     def check(name):
-        fits = is_bearable(values[name], hints[name])
+        fits = is_bearable(values[name], hints[name], conf=BeartypeConf(is_pep484_tower=True))
         assert fits, f"{where}: {name} is no {hints[name]}, among {values}"
 
     with jaxtyped("context"):

@@ -14,7 +14,7 @@ import brojax
 from brojax import cli
 from brojax.data._dataset import Dataset
 from brojax.data._processor import TextProcessor
-from brojax.models import LanguageModel
+from brojax.models import LanguageModel, Pretrained
 from brojax.models.sam._model import Sam, SamOutput
 from brojax.vision._qwen_processor import VisionProcessor
 from brojax.vision._sam_processor import SamProcessor
@@ -82,7 +82,7 @@ def surface():
             elif inspect.isclass(value):
                 if not issubclass(value, tuple):
                     yield f"{path}{parameters(value.__init__)}"
-                if issubclass(value, nnx.Module):
+                if issubclass(value, nnx.Module) and not issubclass(value, Pretrained):
                     yield f"{path} holds {weight_names(value)}"
                 yield from members(path, value)
             else:

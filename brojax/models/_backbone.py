@@ -103,5 +103,5 @@ class Backbone(Pretrained):
     def _sequences(self, positions: Array, mask: Any, segment_ids: Any = None) -> Sequences:
         if mask is not None:  # Padding may reach past the end of a table of positions.
             last = min(self.config.context_length, 2**31) - 1
-            positions = jnp.where(mask, positions, jnp.minimum(positions, last))
+            positions -= ~mask * jnp.maximum(positions - last, 0)
         return Sequences(positions, mask, segment_ids)

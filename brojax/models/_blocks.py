@@ -54,7 +54,7 @@ def _block_call(function: Callable[..., Any], graph: Any, state: Any, *args: Any
     return (jax.checkpoint(run) if rematerializing.value else run)(state, *args)
 
 
-BLOCK_CALL = _block_call.__name__  # By which the trainer finds blocks in a jaxpr.
+BLOCK_CALL = inspect.unwrap(_block_call).__name__  # By which the trainer finds blocks in a jaxpr.
 
 
 def _variables(state: Any) -> list[nnx.Variable]:

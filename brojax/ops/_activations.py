@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Shaped
 
 from brojax.ops._checks import Checks, as_mask
 from brojax.ops._vjp import define_op, sum_to_shape, widen
@@ -207,7 +207,7 @@ _snake = define_op(_snake_forward, _snake_backward)
 def softmax(
     x: Float[Array, "*batch C"],
     *,
-    mask: Bool[Array, "*#batch #C"] | None = None,
+    mask: Shaped[Array, "..."] | None = None,
     temperature: float | Array = 1.0,
 ) -> Float[Array, "*batch C"]:
     """The softmax of `x/temperature` over the last axis. The backward saves the result.

@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Real
+from jaxtyping import Array, Float, Int, Real, Shaped
 
 from brojax.ops import _cpu
 from brojax.ops._checks import Checks, as_mask
@@ -144,7 +144,7 @@ def modulate(
 
 
 def masked_mean(
-    x: Float[Array, "*batch T C"], *, mask: Bool[Array, "*batch T"] | None = None
+    x: Float[Array, "*batch T C"], *, mask: Shaped[Array, "*batch T"] | None = None
 ) -> Float[Array, "*batch C"]:
     """The mean of the kept rows, or 0 if there are none. The backward saves the mask."""
     check = Checks("masked_mean")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from brojax.ops._activations import exp_and_total, shift_to_peak
 from brojax.ops._checks import Checks, as_mask
@@ -19,7 +19,7 @@ def softmax_cross_entropy(
     logits: Float[Array, "*batch V"],
     targets: Float[Array, "*batch V"] | Int[Array, "*batch"],
     *,
-    mask: Bool[Array, "*#batch #V"] | None = None,
+    mask: Shaped[Array, "..."] | None = None,
     head_offsets: Sequence[int] | None = None,
     min_prob: float = 1e-12,
 ) -> Float[Array, "*batch"]:
@@ -111,9 +111,9 @@ _class_loss = define_op(_class_forward, _class_backward)
 
 def sigmoid_cross_entropy(
     logits: Float[Array, "*batch V"],
-    targets: Float[Array, "*batch V"],
+    targets: Shaped[Array, "*batch V"],
     *,
-    mask: Bool[Array, "*#batch #V"] | None = None,
+    mask: Shaped[Array, "..."] | None = None,
     pos_weight: float | Array = 1.0,
 ) -> Float[Array, "*batch"]:
     """`Σ pos_weight·t·softplus(−z) + (1 − t)·softplus(z)` over the kept entries of the last axis.

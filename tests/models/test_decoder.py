@@ -140,7 +140,7 @@ def test_llama3_scaling_keeps_the_context_that_the_config_states():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type is "gpt2", and brojax needs one of llama'),
+        ({"model_type": "bloom"}, 'model_type is "bloom", and brojax needs one of llama'),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"attention_dropout": 0.1}, "attention_dropout is 0.1"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, 'rope_scaling.rope_type is "dynamic"'),

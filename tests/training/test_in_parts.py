@@ -108,7 +108,8 @@ def test_a_gradient_is_added_to_its_sum_before_the_next_is_taken():
         return results
 
     InParts(accumulated, at_calls).plan(*operands).run(jax.tree.leaves(operands), call)
-    assert 9 <= most <= 9 + 2  # Two weights have two gradients each.
+    # The two weights that are used twice have four gradients. The last program takes one itself.
+    assert 9 <= most <= 9 + 3
 
 
 def test_a_deep_model_compiles_no_more_than_a_shallow_one():

@@ -32,7 +32,7 @@ def multi_head_attention(
     bo: Float[Array, " E"] | None = None,
     key_mask: Shaped[Array, "*batch S"] | None = None,
     query_mask: Shaped[Array, "*batch T"] | None = None,
-    bias: Float[Array, "*#batch #H #T #S"] | None = None,
+    bias: Float[Array, "... #T #S"] | None = None,
     scale: Scale = None,
     causal: bool = False,
     return_weights: bool = False,
