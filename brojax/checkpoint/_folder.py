@@ -82,13 +82,16 @@ def weight_files(folder: Path) -> list[str]:
         return [WEIGHTS]
     if (folder / INDEX).exists():
         return shard_files(folder)
-    if pickles := [path.name for pattern in PICKLES for path in folder.glob(pattern)]:
-        raise ValueError(
-            f"{folder} has its weights only as a pickle ({pickles[0]}), which can run code; "
-            "brojax needs them as safetensors"
-        )
+    if pickles := [path for pattern in PICKLES for path in folder.glob(pattern)]:
+        raise only_a_pickle(pickles[0])
     raise FileNotFoundError(
         f"{folder} has neither {WEIGHTS} nor {INDEX}; brojax reads only safetensors, never a pickle"
+    )
+
+
+def only_a_pickle(file: Path) -> ValueError:
+    return ValueError(
+        f"{file} is a pickle, which can run code; brojax needs the weights as safetensors"
     )
 
 

@@ -47,7 +47,7 @@ def load(
     mesh: jax.sharding.Mesh | None = None,
     revision: str | None = None,
 ) -> Any:
-    """Load a model from a Hugging Face folder or hub id.
+    """Load a model from a Hugging Face folder or hub id, in evaluation mode.
 
     A tensor that is missing, surplus or misshapen is an error, raised before any is read.
 
@@ -75,13 +75,16 @@ def load(
     model = _without_weights(lambda: cls._build(config, **options, rngs=nnx.Rngs(0)))
     commits = commits_of(source, folder)
     shapes = frozenset((name, tuple(tensor.shape)) for name, tensor in stored.items())
-    model._origin = Origin(read_companions(folder), shapes, stored_dtype, commits)
+    wide = frozenset(name for name, tensor in stored.items() if tensor.dtype == np.int64)
+    model._origin = Origin(read_companions(folder), shapes, stored_dtype, commits, in_int64=wide)
 
     def held_type(weight: Weight) -> Any:
         as_stored = param_dtype is None or isinstance(weight.variable, Carried)
-        return stored[weight.pieces[0].name].dtype if as_stored else weight.variable.dtype
+        held = stored[weight.pieces[0].name] if as_stored else weight.variable
+        return jax.dtypes.canonicalize_dtype(held.dtype)
 
     fill(_match(model, stored, folder), stored, mesh, held_type)
+    model.eval()
     return model
 
 

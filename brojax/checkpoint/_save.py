@@ -129,13 +129,17 @@ def _write_folder(
     dtype: Any,
     values: Iterator[np.ndarray],
 ) -> None:
-    def written_type(tensor: np.ndarray) -> np.dtype:
+    def written_type(name: str, tensor: np.ndarray) -> np.dtype:
+        if name in origin.in_int64:
+            return np.dtype(np.int64)
         return np.dtype(dtype if dtype and is_float(tensor.dtype) else tensor.dtype)
 
-    sizes = {name: x.size * written_type(x).itemsize for name, x in outline(weights).items()}
+    sizes = {name: x.size * written_type(name, x).itemsize for name, x in outline(weights).items()}
     shards = _shards(sizes)
     index = {INDEX: _index(shards, sizes)} if len(shards) > 1 else {}
-    written = ((name, converted(name, x, written_type(x))) for name, x in tensors(weights, values))
+    written = (
+        (name, converted(name, x, written_type(name, x))) for name, x in tensors(weights, values)
+    )
     complete_replacement(folder)
     own, outdated = _earlier_model(folder, origin, files)
     # A stray file of weights would be loaded instead of the shards.

@@ -11,6 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from brojax.checkpoint._folder import PICKLES, only_a_pickle
+
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "C64": "complex64",
@@ -44,6 +46,8 @@ def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
             # Pages that mmap has read would count as memory until the whole file is closed.
             reader = safe_open(file, "np", backend="pread")
         except SafetensorError as error:
+            if any(map(file.match, PICKLES)):
+                raise only_a_pickle(file) from None
             raise ValueError(f"{file} is truncated or is not safetensors ({error})") from None
         for name in reader.keys():  # noqa: SIM118
             header = reader.get_slice(name)

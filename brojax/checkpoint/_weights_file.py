@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -112,6 +113,7 @@ def load_weights(
     weights = [w for w in weights if not any(piece.name in unfit for piece in w.pieces)]
     mesh = jax.sharding.get_mesh()
     fill(weights, stored, None if mesh.empty else mesh)
+    _seed_abstract_streams(module)
     if mismatch and not weights:
         warnings.warn(f"load_weights loaded nothing from {source}:{lines}", stacklevel=2)
     elif empty := _abstract(found):
@@ -121,6 +123,15 @@ def load_weights(
             stacklevel=2,
         )
     return mismatch
+
+
+def _seed_abstract_streams(module: nnx.Module) -> None:
+    """Random state is in no file, and `nnx.eval_shape` leaves it without values."""
+    streams = (node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream))
+    for seed, stream in enumerate(streams):
+        if is_abstract(stream.key):
+            stream.key.set_value(jax.random.split(jax.random.key(seed), stream.key.shape))
+            stream.count.set_value(jnp.zeros(stream.count.shape, stream.count.dtype))
 
 
 def _abstract(weights: Iterable[Weight | Found]) -> str:

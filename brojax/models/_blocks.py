@@ -21,29 +21,31 @@ def run_block(block: Callable[..., Result], x: jax.Array, *args: Any) -> Result:
 
     Blocks of one shape are traced once, and `train` compiles them once. Under `train(remat=True)`
     the block is recomputed in the backward pass, and on a mesh it gathers its weights only while
-    it runs. It may update its variables, as dropout and batch norm do, but may not add any.
+    it runs. It may update variables, as dropout and batch norm do, but may not add any.
     """
     method: Any = block if inspect.ismethod(block) else block.__call__  # type: ignore[operator]
+    if not isinstance(getattr(method, "__self__", None), nnx.Module):
+        raise TypeError(f"run_block needs a module or a method of one, and got {block!r:.80}")
     graph, state = nnx.split(method.__self__)
     result, changes = _block_call(method.__func__, graph, state, x, *args)
     for index, value in changes.items():
-        _variables(state)[index].set_raw_value(value)
+        _variables((state, args))[index].set_raw_value(value)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=0)
 def _block_call(function: Callable[..., Any], graph: Any, state: Any, *args: Any) -> Any:
-    """The block's result, and the values that it gave its variables, by their index."""
+    """The block's result, and the values that it gave to variables, by their index."""
 
     def run(state: Any, x: jax.Array, *args: Any) -> tuple[Any, dict[int, Any]]:
-        x = split_by_rows(x)
+        x = jax.tree.map(split_by_rows, x)
         if weights_are_split():
             # Or XLA gathers all blocks' weights before the first runs, and keeps them.
             state, x = _at_once((state, x))
             state = gathered(split(state))
-        before = [variable.get_raw_value() for variable in _variables(state)]
+        before = [variable.get_raw_value() for variable in _variables((state, args))]
         result = function(block := nnx.merge(graph, state), x, *args)
-        after = [variable.get_raw_value() for variable in _variables(nnx.state(block))]
+        after = [variable.get_raw_value() for variable in _variables((nnx.state(block), args))]
         if len(after) != len(before):
             raise ValueError(
                 f"run_block: {type(block).__name__} adds a variable as it runs; return that "

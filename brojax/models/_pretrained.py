@@ -27,6 +27,7 @@ class Origin:
     commits: tuple[tuple[str, str], ...] = ()  # Each hub id that it came from, and its commit.
     untied: bool = False  # Whether weights that the config ties differ on disk.
     has_new_files: bool = False  # Whether `files` are no longer those of the checkpoint.
+    in_int64: frozenset[str] = frozenset()  # Tensors that JAX holds in 32 bits.
     rows_in_use: int = 0  # Of an embedding that came in an adapter, without its tokenizer.
     processor: Any = dataclasses.field(default=None, repr=False)  # It made the model's batches.
 
@@ -101,6 +102,11 @@ class Pretrained(nnx.Module):
         """Tell a subclass's author what its constructor has left out."""
         if "config" not in vars(self):
             raise TypeError(f"{type(self).__name__} needs to keep its config as self.config")
+        for name in "renames", "unused_tensors":
+            if not isinstance(getattr(self, name), tuple | list):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} needs to be a tuple; write one entry as (entry,)"
+                )
 
     @property
     def _block_lists(self) -> tuple[str, ...]:

@@ -45,8 +45,8 @@ class Int8Linear(nnx.Module):
     @property
     def _on_disk(self) -> NoReturn:
         raise ValueError(
-            "the model has int8 layers, for which a model's folder has no place; keep the float "
-            "checkpoint, or write this model with save_weights"
+            "the model has int8 layers, for which PyTorch's layout has no place; keep the float "
+            'checkpoint, or write this model with save_weights(layout="flax")'
         )
 
 

@@ -34,7 +34,8 @@ def weight_sharding(
     if metadata.get("out_sharding") is not None:
         stated: Any = nnx.get_partition_spec(weight).get_raw_value()
         spec = stated.spec if isinstance(stated, jax.NamedSharding) else stated
-        return jax.NamedSharding(mesh, jax.P(*(_among(axes, mesh) for axes in spec)))
+        usable = (_usable(axes, size, mesh) for axes, size in zip(spec, shape, strict=False))
+        return jax.NamedSharding(mesh, jax.P(*usable))
     names = metadata.get("axes")
     if not isinstance(names, tuple) or len(names) != len(shape):  # As when vmap stacks layers.
         names = ("features",) * len(shape)
@@ -92,7 +93,8 @@ def is_variable(node: Any) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _among(axes: Any, mesh: Mesh | AbstractMesh) -> tuple[str, ...] | None:
-    """A weight that was annotated for another mesh is repeated in place of the axes it lacks."""
+def _usable(axes: Any, size: int, mesh: Mesh | AbstractMesh) -> tuple[str, ...] | None:
+    """A weight that was annotated for another mesh is repeated where that split cannot be made."""
     named = axes if isinstance(axes, tuple) else (axes,)
-    return tuple(axis for axis in named if axis in mesh.axis_names) or None
+    present = tuple(axis for axis in named if axis in mesh.axis_names)
+    return present if present and size % math.prod(mesh.shape[x] for x in present) == 0 else None

@@ -1,4 +1,7 @@
-"""Writes and reads one checkpoint: a folder in Orbax's format, with its checksums."""
+"""Writes and reads one checkpoint: a folder in Orbax's format, with its checksums.
+
+Orbax's manager cannot keep these: it puts the arrays a folder deeper, and refuses them here.
+"""
 
 import contextlib
 import functools

@@ -2,11 +2,12 @@
 
 import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core.primitives import jit_p
 
 from brojax.models._blocks import BLOCK_CALL
 from brojax.training._in_parts import variables
@@ -50,6 +51,7 @@ def by_names(jaxpr: Jaxpr, operands: list[Any], results: list[Any]) -> list[list
 
     Blocks may read the rest. If one is read from outside, as for a global norm, nothing is cut.
     """
+    whole, jaxpr = list(jaxpr.eqns), jaxpr.replace(eqns=list(_opened(jaxpr.eqns)))
     maker, owner = _makers(jaxpr), dict(zip(jaxpr.invars, map(_block, operands), strict=True))
     parts = []
     # The rest comes last, since it overwrites what the blocks read.
@@ -57,7 +59,7 @@ def by_names(jaxpr: Jaxpr, operands: list[Any], results: list[Any]) -> list[list
         steps, pending = set(), variables([jaxpr.outvars[i] for i in own])
         while pending:
             if owner.get(var := pending.pop(), _REST) not in (block, _REST):
-                return [list(jaxpr.eqns)]
+                return [whole]
             if var in maker and maker[var] not in steps:
                 steps.add(maker[var])
                 pending += variables(jaxpr.eqns[maker[var]].invars)
@@ -69,6 +71,23 @@ def in_blocks(named: dict[str, Any]) -> list[list[Any]]:
     """The values of each block, and those of the rest."""
     blocks = _grouped({name: _block([jax.tree_util.DictKey(name)]) for name in named})
     return [[named[name] for name in names] for names in blocks.values()]
+
+
+def _opened(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """With the steps of each jitted function of a whole tree, as optax has, in its place."""
+    for eqn in eqns:
+        inner = eqn.params["jaxpr"] if eqn.primitive is jit_p and len(eqn.outvars) > 1 else None
+        computed = inner and set(variables(inner.jaxpr.outvars)) & _makers(inner.jaxpr).keys()
+        if not inner or inner.consts or len(computed) < len(eqn.outvars):
+            yield eqn
+            continue
+        names = {var: Var(var.aval) for var in _makers(inner.jaxpr)}
+        ends = [*inner.jaxpr.invars, *inner.jaxpr.outvars], [*eqn.invars, *eqn.outvars]
+        names |= zip(*ends, strict=True)
+        for step in inner.jaxpr.eqns:
+            operands = [x if isinstance(x, Literal) else names[x] for x in step.invars]
+            results = [names[var] for var in step.outvars]
+            yield from _opened([step.replace(invars=operands, outvars=results)])
 
 
 def _makers(jaxpr: Jaxpr) -> dict[Var, int]:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core.primitives import scan_p
 from jax.interpreters.partial_eval import dce_jaxpr
 
 # Takes a jaxpr, and the paths of its operands and results. Gives each part's equations, in order.
@@ -63,6 +64,8 @@ class InParts:
         # Effects have an order, and a program can hand the next one only arrays.
         made = (var.aval for eqn in jaxpr.eqns for var in eqn.outvars)
         can_cut = not jaxpr.effects and all(isinstance(x, jax.core.ShapedArray) for x in made)
+        # JAX would report a NaN that one part makes and a later one masks.
+        can_cut &= not (jax.config.jax_debug_nans or jax.config.jax_debug_infs)
         groups = self._cut(jaxpr, *paths) if can_cut else [list(jaxpr.eqns)]
         given = zip(jaxpr.invars, paths[0], strict=True)
         donated = {var for var, path in given if path[0].idx in self._donated}
@@ -126,5 +129,11 @@ def _form(jaxpr: Jaxpr) -> Any:
             for x in atoms
         )
 
-    steps = ((e.primitive, names(e.invars), tuple(e.params.items()), e.ctx) for e in jaxpr.eqns)
+    def settings(eqn: JaxprEqn) -> tuple[Any, ...]:
+        # A loop's body is traced anew each time, where a jitted function's is the same object.
+        body = eqn.params["jaxpr"] if eqn.primitive is scan_p else None
+        same = {"jaxpr": _form(body.jaxpr)} if body and not body.consts else {}
+        return tuple((eqn.params | same).items())
+
+    steps = ((eqn.primitive, names(eqn.invars), settings(eqn), eqn.ctx) for eqn in jaxpr.eqns)
     return tuple(steps), tuple(var.aval for var in jaxpr.invars), names(jaxpr.outvars)

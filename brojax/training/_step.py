@@ -24,6 +24,7 @@ from brojax.training._batches import read_together, size_of
 from brojax.training._cuts import at_calls, by_names, in_blocks
 from brojax.training._in_parts import InParts
 from brojax.training._placement import Placement
+from brojax.training._stopping import uninterrupted
 
 LossFn = Callable[[Any, Any], Any]
 Named = dict[str, Any]  # By path of attributes, such as `layers.0.kernel`.
@@ -91,12 +92,13 @@ class Learner:
         """Start one update, and return its measurements without waiting for them."""
         weights, before = values(self.trained), values(self.state)
         sums, changes = self._sums(batches)
-        with self.placement.active():
+        # Each part of the update overwrites some of the weights, so it may not end halfway.
+        with self.placement.active(), uninterrupted():
             before, norm = {name: before[name] for name in changes}, _norm(sums.gradients)
             (weights, self.optimizer_state, changes), measured = self._update(
                 weights, self.optimizer_state, sums, norm, before, changes
             )
-        self.assign(weights | changes)
+            self.assign(weights | changes)
         return measured
 
     def is_sound(self, batches: Sequence[Any]) -> bool:
@@ -188,7 +190,6 @@ class Learner:
         new = new if sums is None else jax.tree.map(jnp.add, sums, new)
         return self.placement.constrain((new, changed))
 
-    @jax.disable_jit()  # optax calls jitted functions of whole trees, which could not be cut.
     def _updated(
         self,
         weights: Named,
@@ -208,7 +209,7 @@ class Learner:
 
         usable = jnp.isfinite(loss) & jnp.isfinite(norm) & (sums.weight > 0)
         kept = jax.tree.map(
-            lambda new, old: jax.lax.select(usable, _typed_like(new, old), old),
+            lambda new, old: jnp.where(usable, _typed_like(new, old), old),
             (optax.apply_updates(weights, updates), new_state, after),
             (weights, optimizer_state, before),
         )

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from brojax.sharding._hosts import OtherHostError, from_each
 
@@ -50,12 +50,27 @@ class Stop:
 def deferred_stops() -> Iterator[Stop]:
     """The reason is raised when the block ends. A second Ctrl-C acts at once."""
     stop = Stop()
-    with contextlib.ExitStack() as handlers:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                previous = signal.signal(number, stop.note_signal)
-                handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
+    with _handling(stop.note_signal, signal.SIGINT, signal.SIGTERM):
         yield stop
     if stop.is_due():
         assert stop.reason is not None
         raise stop.reason
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Even a second Ctrl-C waits until the block has ended."""
+    held: list[int] = []
+    with _handling(lambda number, frame: held.append(number), signal.SIGINT):
+        yield
+    for number in held:
+        signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[[int, object], None], *numbers: int) -> Iterator[None]:
+    with contextlib.ExitStack() as handlers:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            previous = signal.signal(number, handler)
+            handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield

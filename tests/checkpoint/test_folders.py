@@ -249,7 +249,7 @@ def write_index(folder, shard):
         (lambda f: os.truncate(f / WEIGHTS, 0), "model.safetensors is truncated"),
         (lambda f: write_index(f, "part-2.safetensors"), "part-2.safetensors is missing"),
         (lambda f: write_index(f, f"../{WEIGHTS}"), "not a safetensors file beside it"),
-        (lambda f: (f / WEIGHTS).rename(f / "pytorch_model.bin"), "only as a pickle"),
+        (lambda f: (f / WEIGHTS).rename(f / "pytorch_model.bin"), "model.bin is a pickle"),
         (lambda f: (f / WEIGHTS).unlink(), "has neither model.safetensors nor"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text('{"a": 1,}'), "config.json is not valid JSON"),

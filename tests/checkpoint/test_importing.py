@@ -232,6 +232,21 @@ def test_a_value_that_its_type_cannot_hold_changes_nothing(stored, dtype, messag
     assert not module.large[...].any()
 
 
+def test_abstract_dropout_gets_keys_that_differ(write):
+    def build():
+        layers = {name: nnx.Dropout(0.5, rngs=nnx.Rngs(0)) for name in ("one", "other")}
+        return nnx.Dict(**projections(), **layers)
+
+    brojax.load_weights(module := nnx.eval_shape(build), write(PLAIN), layout="torch")
+    assert (module.one(np.ones(64)) != module.other(np.ones(64))).any()
+
+
+def test_a_pickle_is_named_as_one(outline, tmp_path):
+    (file := tmp_path / "pytorch_model.bin").write_bytes(b"PK\3\4" + bytes(20))
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin is a pickle"):
+        brojax.load_weights(outline, file)
+
+
 def test_each_weight_keeps_its_dtype(write):
     module = projections(param_dtype=jnp.bfloat16)
     brojax.load_weights(module, write(PLAIN), layout="torch")

@@ -39,6 +39,12 @@ def test_a_weight_without_names_is_split_along_its_first_axis_that_fsdp_divides(
     assert spec_of(nnx.Param(np.ones((3, 4, 4))), fsdp=2, tensor=2) == (None, "fsdp", None)
 
 
+def test_an_annotation_that_the_mesh_cannot_meet_leaves_the_weight_whole():
+    weight = nnx.Param(np.zeros((3, 8, 8)))
+    weight.set_metadata("out_sharding", ("fsdp", "model", "data"))
+    assert spec_of(weight, fsdp=2, data=2) == (None, None, "data")
+
+
 def test_an_untied_head_has_the_axes_of_a_head():
     brojax.add_lora(model := tiny_model(), rank=1, rngs=nnx.Rngs(0), targets="embed_tokens")
     assert spec_of(model.lm_head.kernel, tensor=2) == (None, "tensor")

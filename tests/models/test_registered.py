@@ -198,6 +198,24 @@ def test_a_model_that_reads_no_text_is_loaded_trained_and_saved(tmp_path):
     assert "no recipe" in command("finetune", out, file, "--dry-run")
 
 
+def test_a_loaded_model_drops_nothing_out_and_keeps_its_64_bit_tables(tmp_path):
+    brojax.register("mine", Regressor)
+    brojax.save(model := built(), tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors") | {"position_ids": np.arange(3)}
+    save_file(tensors, file)
+    loaded, x = brojax.load(tmp_path), np.ones((8, 3), "f4")
+    assert_close(loaded.loss(x), (model.out(x) ** 2).mean())
+    brojax.save(loaded, out := tmp_path / "out")
+    assert load_file(out / file.name)["position_ids"].dtype == np.int64
+
+
+@pytest.mark.parametrize("entry", [{"unused_tensors": "pooler.*"}, {"renames": {"out": "fc"}}])
+def test_an_entry_outside_a_tuple_is_refused(entry):
+    brojax.register("mine", type("Slip", (Regressor,), entry))
+    with pytest.raises(TypeError, match=r"Slip\.\w+ needs to be a tuple"):
+        built()
+
+
 def test_a_model_that_was_built_directly_is_saved_with_its_config(tmp_path):
     brojax.register("mine", Regressor)
     brojax.save(Regressor(Regressor.Config(4), rngs=nnx.Rngs(0)), tmp_path)

@@ -1,5 +1,6 @@
 """Functions that run as a program for each block, against the same as one program."""
 
+import signal
 import weakref
 
 import jax
@@ -15,7 +16,7 @@ from brojax.training._in_parts import InParts
 from brojax.training._step import Learner, values
 from tests.support import assert_close
 from tests.tiny import QWEN3_MOE, tiny_model, token_ids
-from tests.training.toy import Net, batch
+from tests.training.toy import Net, arrays, batch
 
 SHAPES = {f"layers.{i}.{name}": s for i in range(4) for name, s in (("w", (3, 2)), ("b", (2,)))}
 SHAPES["embedding"] = (5, 3)
@@ -49,7 +50,7 @@ def test_the_result_is_that_of_one_program(name):
         changes, state = optimiser.update(gradients, state, weights)
         return optax.apply_updates(weights, changes), state
 
-    cut, whole = InParts(jax.disable_jit()(updated), by_names, donated=(0, 1)), jax.jit(updated)
+    cut, whole = InParts(updated, by_names, donated=(0, 1)), jax.jit(updated)
     actual, expected = ((drawn(0), jax.jit(optimiser.init)(drawn(0))) for _ in range(2))
     parts, _ = cut.plan(*actual, drawn(1))
     assert programs in (None, len({part.program for part in parts}))
@@ -100,9 +101,9 @@ def test_a_gradient_is_added_to_its_sum_before_the_next_is_taken():
     operands = matrices(9), matrices(9), np.ones((2, 3))
     held, most = [], 0
 
-    def call(program, *arrays):
+    def call(program, *inputs):
         nonlocal most
-        results = program(*arrays)
+        results = program(*inputs)
         held.extend(weakref.ref(x) for x in results if x.shape == (3, 3))
         most = max(most, sum(ref() is not None for ref in held))
         return results
@@ -150,3 +151,44 @@ def test_a_loss_sees_values_while_jit_is_disabled():
     with jax.disable_jit():
         brojax.train(Net(), batch, optimizer=optax.sgd(0.1), steps=1, loss_fn=loss)
     assert seen[0] == batch(0)["y"][0]
+
+
+def test_an_optimiser_is_traced_as_under_jit():
+    """Its loop's index is an array, and its state may begin as a scalar."""
+
+    def update(gradients, sums, weights):
+        def shrink(g):
+            return jax.lax.fori_loop(0, 3, lambda i, g: g / (1 + i.astype("f")), g)
+
+        sums = jax.tree.map(jnp.add, sums, jax.tree.map(shrink, gradients))
+        return jax.tree.map(jnp.negative, sums), sums
+
+    own = optax.GradientTransformation(lambda w: dict.fromkeys(w, jnp.zeros(())), update)
+    models = Net(), Net()
+    for model, optimizer in zip(models, (own, optax.sgd(1 / 6, momentum=1)), strict=True):
+        brojax.train(model, batch, optimizer=optimizer, steps=2, progress=False)
+    assert_close(*(model.first.kernel[...] for model in models))
+
+
+def test_a_masked_nan_is_not_reported_between_parts():
+    def masked(weights, x):
+        root = jnp.sqrt(-x)
+        for weight in weights:
+            root, _ = brojax.models.run_block(Layer(weight), root, 0.0)
+        return jnp.nan_to_num(root)
+
+    with jax.debug_nans(True):
+        assert not InParts(masked, at_calls)(matrices(2), np.ones((2, 3))).any()
+
+
+def test_a_second_interrupt_waits_until_every_weight_is_updated():
+    def update(gradients, state, weights):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+        return optax.sgd(0.1).update(gradients, state)
+
+    interrupted, whole = Net(), Net()
+    brojax.train(whole, batch, optimizer=(sgd := optax.sgd(0.1)), steps=1, progress=False)
+    with pytest.raises(KeyboardInterrupt):
+        brojax.train(interrupted, batch, optimizer=sgd._replace(update=update), steps=2)
+    assert_close(arrays(interrupted), arrays(whole))
