@@ -77,12 +77,12 @@ def _opened(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
     """With the steps of each jitted function of a whole tree, as optax has, in its place."""
     for eqn in eqns:
         inner = eqn.params["jaxpr"] if eqn.primitive is jit_p and len(eqn.outvars) > 1 else None
-        computed = inner and set(variables(inner.jaxpr.outvars)) & _makers(inner.jaxpr).keys()
+        computed = _makers(inner.jaxpr).keys() & variables(inner.jaxpr.outvars) if inner else ()
         if not inner or inner.consts or len(computed) < len(eqn.outvars):
             yield eqn
             continue
         names = {var: Var(var.aval) for var in _makers(inner.jaxpr)}
-        ends = [*inner.jaxpr.invars, *inner.jaxpr.outvars], [*eqn.invars, *eqn.outvars]
+        ends: Any = [*inner.jaxpr.invars, *inner.jaxpr.outvars], [*eqn.invars, *eqn.outvars]
         names |= zip(*ends, strict=True)
         for step in inner.jaxpr.eqns:
             operands = [x if isinstance(x, Literal) else names[x] for x in step.invars]
