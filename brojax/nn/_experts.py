@@ -16,7 +16,7 @@ from brojax.nn._layout import Layout, OnDisk, Piece, stored_as
 from brojax.nn._linear import Linear
 from brojax.nn._mlp import GatedMLP
 from brojax.ops._checks import Checks, as_mask
-from brojax.ops._experts import routed_experts
+from brojax.ops._grouped import routed_experts
 from brojax.sharding import per_shard
 
 

@@ -29,6 +29,7 @@ from brojax.ops._causal_convolution import causal_conv1d, causal_conv1d_update
 from brojax.ops._convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d
 from brojax.ops._delta_rule import delta_gates, gated_delta_rule, gated_delta_rule_step
 from brojax.ops._dense import embedding, linear, masked_mean, matmul, modulate, timestep_embedding
+from brojax.ops._grouped import grouped_matmul
 from brojax.ops._implementation import use_implementation, verified_implementation
 from brojax.ops._linear_cross_entropy import linear_cross_entropy
 from brojax.ops._losses import l2_loss, mse_loss, sigmoid_cross_entropy, softmax_cross_entropy
@@ -66,6 +67,7 @@ __all__ = [
     "geglu",
     "gelu",
     "group_norm",
+    "grouped_matmul",
     "int8_linear",
     "istft",
     "kv_cache_append",

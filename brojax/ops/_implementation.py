@@ -51,9 +51,19 @@ class Backend(NamedTuple):
     """
 
     forward: Callable[..., Any]
-    backward: Callable[..., Any]
+    backward: Any = None  # A function, unless the forward gives the gradients too.
     instructions: InstructionSet = InstructionSet((), "no card")  # What its kernels are written in.
     obstacle: Callable[..., str | None] = lambda *_: None  # Why it cannot serve these operands.
+
+
+def late(family: Any, name: str, *, unused: str = "") -> Callable[..., Any]:
+    """A kernel that is looked up when called, as that imports Mosaic GPU. `unused` is for XLA."""
+
+    def call(*operands: Any, **options: Any) -> Any:
+        options.pop(unused, None)
+        return getattr(family, name)(*operands, **options)
+
+    return call
 
 
 @dataclasses.dataclass(frozen=True)

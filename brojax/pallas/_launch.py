@@ -1,7 +1,8 @@
 """Launches a kernel, on the card or on what stands in for one."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -10,6 +11,17 @@ from brojax.pallas._stand_in import stand_in
 
 # A mesh axis of the same name would silently take the place of a grid axis.
 _PREFIX = "brojax_grid_"
+
+
+class Cost(NamedTuple):
+    """What a launch declares in its name scope, for profiles and for the cost benchmark."""
+
+    flops: float = 0
+    bytes: float | None = None  # To and from global memory. By default each operand moves once.
+
+
+def size_in_bytes(arrays: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
 def index_along(name: str) -> jax.Array:
@@ -26,6 +38,7 @@ def launch(
     name: str,
     grid: dict[str, int],
     warpgroups: int = 1,
+    cost: Cost = Cost(),
 ) -> Any:
     """Run `body(inputs, outputs, scratch)` on refs, once for each block of the grid.
 
@@ -34,7 +47,7 @@ def launch(
     """
     arrays = jax.tree.leaves(inputs)
     trees = jax.tree.structure((inputs, outputs, scratch))
-    results = (stand_in.value or plgpu.kernel)(
+    kernel = (stand_in.value or plgpu.kernel)(
         lambda *refs: body(*jax.tree.unflatten(trees, refs)),
         out_type=jax.tree.leaves(outputs),
         scratch_types=jax.tree.leaves(scratch),
@@ -47,5 +60,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
-    )(*arrays)
-    return jax.tree.unflatten(jax.tree.structure(outputs), results)
+    )
+    moved = size_in_bytes((inputs, outputs)) if cost.bytes is None else cost.bytes
+    with jax.named_scope(f"{name}[flops={cost.flops:.0f},bytes={moved:.0f}]"):
+        return jax.tree.unflatten(jax.tree.structure(outputs), kernel(*arrays))

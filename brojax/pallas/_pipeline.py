@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from brojax.pallas._launch import index_along
+from brojax.pallas._launch import index_along, size_in_bytes
 from brojax.pallas._stand_in import is_interpreting
 from brojax.pallas._tiles import Ref, unhoisted
 
@@ -63,6 +63,11 @@ class Ring(NamedTuple):
 
     def _slot(self, step: jax.Array) -> jax.Array:
         return lax.rem(step, step.dtype.type(self.filled.shape[0]))
+
+
+def slots_that_fit(slot: Any, others: Any, room: int) -> int:
+    """How many of one slot's buffers fit in `room` bytes, beside the `others` and the barriers."""
+    return (room - 2048 - size_in_bytes(others)) // size_in_bytes(slot)
 
 
 def specialise(

@@ -32,6 +32,10 @@ def tiled(*shape: int, dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
+def span(index: jax.Array, size: int) -> pl.Slice:
+    return pl.ds(index * size, size)
+
+
 def matmul(
     a: jax.Array | Ref,
     b: Ref,
@@ -117,6 +121,13 @@ def send(*copies: tuple[Ref, Ref]) -> None:
     plgpu.commit_smem()
     for source, destination in copies:
         plgpu.copy_smem_to_gmem(source, destination)
+
+
+def start_store(value: jax.Array, staging: Ref, destination: Ref) -> None:
+    """As `store`, but it waits only for earlier copies to leave `staging`, and not for its own."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    staging[...] = value.astype(staging.dtype)
+    send((staging, destination))
 
 
 def store(value: jax.Array, staging: Ref, destination: Ref) -> None:

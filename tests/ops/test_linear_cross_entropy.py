@@ -2,9 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax
 
 from brojax import ops
+from tests.ops.references import loss_with_gradients as reference
 from tests.support import MESH_MODES, assert_close, assert_same_gradients_on_a_mesh, normal
 
 loss_and_gradients = jax.jit(jax.value_and_grad(ops.linear_cross_entropy, (0, 1)))
@@ -14,15 +14,6 @@ def operands(*batch, dtype=jnp.float32):
     rng = np.random.default_rng(0)
     targets = np.where(rng.random(batch) < 0.3, -100, rng.integers(0, 11, batch))
     return normal(1, *batch, 6, dtype=dtype), normal(2, 6, 11), targets
-
-
-def reference(x, w, targets):
-    x, w = np.asarray(x, np.float64), np.asarray(w, np.float64)
-    log_p = log_softmax(x @ w, axis=-1)
-    one_hot = targets[..., None] == np.arange(w.shape[1])
-    dlogits = np.exp(log_p) * one_hot.any(-1, keepdims=True) - one_hot
-    dw = x.reshape(-1, len(w)).T @ dlogits.reshape(-1, w.shape[1])
-    return -(log_p * one_hot).sum(), (dlogits @ w.T, dw)
 
 
 @pytest.mark.parametrize("batch", [(), (0,), (5,), (3, 201)], ids=str)

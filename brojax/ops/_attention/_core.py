@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from brojax._attention_spec import Scoring
 from brojax.ops._attention import _xla
-from brojax.ops._implementation import Backend, Choice, Implementation, choose
+from brojax.ops._implementation import Backend, Choice, Implementation, choose, late
 from brojax.ops._vjp import define_op, sum_to_shape
 from brojax.pallas import attention as kernels
 from brojax.pallas._cards import WGMMA
@@ -24,11 +24,7 @@ _TOKENS, _LSE = "b.h", "bh"
 _OPERAND_AXES = (_TOKENS, _TOKENS, _TOKENS, "b", "BH")
 
 
-def _kernel(name: str) -> Any:
-    """It is looked up late, as that imports Mosaic GPU. It needs no span: it lists its blocks."""
-    return lambda *operands, span: getattr(kernels, name)(*operands)
-
-
+_kernel = functools.partial(late, kernels)
 _BACKENDS = (
     Backend(_kernel("forward"), _kernel("backward"), WGMMA, kernels.obstacle),
     Backend(_xla.forward, _xla.backward),
@@ -44,7 +40,7 @@ class Plan:
     """How one call runs. It is settled early, since the backward is traced late."""
 
     choice: Choice
-    span: int | None = None  # About how many keys a query sees, if not all: it sizes XLA's tiles.
+    span: int | None = None  # About how many keys a query sees, for XLA's tiles and kernels' costs.
 
     def forward(self, *operands: Any) -> tuple[Array, Array]:
         run = functools.partial(self.choice.forward, span=self.span)

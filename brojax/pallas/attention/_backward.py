@@ -1,6 +1,7 @@
 """The backward, as one kernel for each side's gradients, so that none needs atomics."""
 
 import dataclasses
+import functools
 
 import jax
 from jaxtyping import Array, Float
@@ -13,7 +14,7 @@ from brojax.pallas.attention._dq import query_gradients
 from brojax.pallas.attention._problem import prepare, with_cotangent
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="span")
 def backward(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B S Hkv D"],
@@ -23,9 +24,11 @@ def backward(
     out: Float[Array, "B T H D"],
     lse: Float[Array, "B H T"],
     g: Float[Array, "B T H D"],
+    *,
+    span: int | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, Scoring]:
     """The gradients of q, k, v and `scoring`. jit drops a kernel whose results go unused."""
-    problem = with_cotangent(prepare(q, k, v, visibility, scoring), out, lse, g)
+    problem = with_cotangent(prepare(q, k, v, visibility, scoring, span), out, lse, g)
     of_queries, of_keys = query_gradients(problem), key_gradients(problem)
     dscoring = scoring
     if scoring.bias is not None:

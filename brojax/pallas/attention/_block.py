@@ -14,10 +14,6 @@ from brojax.pallas._tiles import Ref
 from brojax.pallas.attention._problem import Problem
 
 
-def span(index: jax.Array, size: int) -> pl.Slice:
-    return pl.ds(index * size, size)
-
-
 def score_unit(problem: Problem) -> float:
     """What `Block.scores` leaves for `exp_difference` to multiply by, where it comes free."""
     plain = problem.softcap is None and problem.bias is None and problem.grid_bias is None

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._tiles import Ref
-from brojax.pallas.attention._block import Block, span
+from brojax.pallas._tiles import Ref, span
+from brojax.pallas.attention._block import Block
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
 from brojax.pallas.attention._schedule import Schedule, classify
@@ -43,6 +43,7 @@ def bias_gradient(problem: Problem) -> Float[Array, "#B #H #T #S"]:
         name="attention_dbias",
         grid={"block": math.prod(kept)},
         warpgroups=2,
+        cost=problem.cost(products=2),
     )
     return gradient.sum([axis for axis in (2, 3) if problem.bias.shape[axis] == 1], keepdims=True)
 

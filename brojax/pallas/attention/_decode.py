@@ -1,6 +1,7 @@
 """Attention for a few new tokens, whose cost is that of reading the cache once."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,15 @@ from brojax.pallas.attention._limits import cache_splits
 from brojax.pallas.attention._problem import prepare
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="span")
 def decode(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B S Hkv D"],
     v: Float[Array, "B S Hkv D"],
     visibility: Visibility,
     scoring: Scoring,
+    *,
+    span: int | None = None,
 ) -> tuple[Float[Array, "B T H D"], Float[Array, "B H T"]]:
     """What `forward` returns, with the visible keys dealt out among the multiprocessors."""
     batch, length, heads, size = q.shape
@@ -30,7 +33,9 @@ def decode(
     rows = q.reshape(batch, length, key_heads, group, size).transpose(0, 3, 1, 2, 4)
     rows = rows.reshape(batch, group * length, key_heads, size)
     first, last = (jnp.tile(x, (1, group)) for x in (visibility.first, visibility.last))
-    problem = prepare(rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring)
+    problem = prepare(
+        rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring, span
+    )
 
     keys = problem.tiling.decode_keys
     splits = cache_splits(pl.cdiv(k.shape[1], keys), batch * key_heads, problem.card)

@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._tiles import Ref
+from brojax.pallas._tiles import Ref, span
 from brojax.pallas.attention import _limits
-from brojax.pallas.attention._block import Block, span
+from brojax.pallas.attention._block import Block
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
 from brojax.pallas.attention._schedule import Schedule, classify, grid
@@ -53,6 +53,7 @@ def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
         name=f"attention_d{wanted}",
         grid=grid(batch, key_heads * parts, schedule.count.shape[1], streamed=problem.q),
         warpgroups=workers + 1,
+        cost=problem.cost(products=1 + len(wanted) + ("k" in wanted)),
     )
     if parts == 1:
         return gradients

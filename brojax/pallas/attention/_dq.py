@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._tiles import Ref
-from brojax.pallas.attention._block import Block, span
+from brojax.pallas._tiles import Ref, span
+from brojax.pallas.attention._block import Block
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
 from brojax.pallas.attention._schedule import Schedule, classify, grid
@@ -44,6 +44,7 @@ def query_gradients(problem: Problem) -> dict[str, jax.Array]:
         name="attention_dq",
         grid=grid(batch, heads, schedule.count.shape[1], streamed=problem.k),
         warpgroups=workers + 1,
+        cost=problem.cost(products=3),
     )
 
 

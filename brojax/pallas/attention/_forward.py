@@ -17,23 +17,26 @@ from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
 from brojax.pallas._padding import crop
 from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._tiles import Ref
-from brojax.pallas.attention._block import Block, exp_difference, score_unit, span
+from brojax.pallas._tiles import Ref, span
+from brojax.pallas.attention._block import Block, exp_difference, score_unit
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem, prepare
 from brojax.pallas.attention._schedule import Schedule, classify, grid
 
 
-@jax.jit  # So that a model's layers share one trace of the kernel, and one lowering.
+# Under jit, a model's layers share one trace of the kernel, and one lowering.
+@functools.partial(jax.jit, static_argnames="span")
 def forward(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B S Hkv D"],
     v: Float[Array, "B S Hkv D"],
     visibility: Visibility,
     scoring: Scoring,
+    *,
+    span: int | None = None,
 ) -> tuple[Float[Array, "B T H D"], Float[Array, "B H T"]]:
     """The output and the scores' log-sum-exp. Both are 0 for a query that sees nothing."""
-    problem = prepare(q, k, v, visibility, scoring)
+    problem = prepare(q, k, v, visibility, scoring, span)
     keys, workers = problem.tiling.forward_keys, problem.query_workers
     out, lse = attend(problem, "attention_forward", keys=keys, workers=workers)
     return crop(out, q), jnp.where(lse == -jnp.inf, 0, lse)[..., : q.shape[1]]
@@ -70,6 +73,7 @@ def attend(
         name=name,
         grid=grid(batch * splits, heads, schedule.count.shape[1], streamed=problem.k),
         warpgroups=workers + 1,
+        cost=problem.cost(products=2),
     )
 
 

@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from brojax._attention_spec import Scoring, Visibility
 from brojax._target import Card
 from brojax.pallas._cards import kernel_card
+from brojax.pallas._launch import Cost
 from brojax.pallas._padding import pad
 from brojax.pallas._tiles import Ref, tiled
 from brojax.pallas.attention import _limits
@@ -28,6 +29,7 @@ class Problem:
     card: Card = dataclasses.field(metadata={"static": True})
     scale: float = dataclasses.field(metadata={"static": True})
     softcap: float | None = dataclasses.field(metadata={"static": True})
+    span: int = dataclasses.field(metadata={"static": True})  # About how many keys a query sees.
     q: Ref  # [B, T, H, D]
     k: Ref  # [B, S, Hkv, D]
     v: Ref
@@ -58,6 +60,10 @@ class Problem:
         width = 0 if self.grid_bias is None else self.grid_bias.shape[-1]
         return _limits.tiling(self.q.shape[-1], dense_bias=self.bias is not None, grid_width=width)
 
+    def cost(self, products: int) -> Cost:
+        """Of a kernel that does so many products the size of `q kᵀ`, on the visible scores."""
+        return Cost(products * 2 * self.q.size * self.span)
+
     def buffers(self, slots: int, rows: int, *names: str) -> dict[str, Ref]:
         """Shared memory for `rows` queries or keys of each named operand that is present."""
 
@@ -79,7 +85,12 @@ class Problem:
 
 
 def prepare(
-    q: jax.Array, k: jax.Array, v: jax.Array, visibility: Visibility, scoring: Scoring
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    visibility: Visibility,
+    scoring: Scoring,
+    span: int | None = None,
 ) -> Problem:
     """Lay out the forward's operands. At the usual sizes q, k and v are not copied."""
     keys = k.shape[1]
@@ -109,7 +120,8 @@ def prepare(
         cells = (cell == key // columns) | (cell == rows + key % columns)
         extras["grid_cells"] = cells.astype(q.dtype)
     bounds = (per_query(first), per_query(last))
-    return Problem(kernel_card(), scoring.scale, scoring.softcap, q, k, v, *bounds, **extras)
+    settings = kernel_card(), scoring.scale, scoring.softcap, min(span or keys, keys)
+    return Problem(*settings, q, k, v, *bounds, **extras)
 
 
 def with_cotangent(problem: Problem, out: jax.Array, lse: jax.Array, g: jax.Array) -> Problem:

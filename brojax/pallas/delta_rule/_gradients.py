@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from brojax.pallas._launch import index_along, launch
+from brojax.pallas._launch import Cost, index_along, launch
 from brojax.pallas._tiles import (
     PER_ROW,
     Ref,
@@ -146,8 +146,11 @@ def chunk_gradients(
         jax.ShapeDtypeStruct((batch, heads, count, len(_Sums._fields), CHUNK), jnp.float32),
     )
     grid = {"batch": batch, "chunk": count, "head": key_heads}
+    cost = Cost(
+        2 * batch * heads * count * CHUNK * (3 * dk * dv + CHUNK * (6 * dk + 2 * dv + CHUNK))
+    )
     dq_all, dk_all, dv_all, table = launch(
-        body, (q, k, head), outputs, scratch, name="delta_rule_gradients", grid=grid
+        body, (q, k, head), outputs, scratch, name="delta_rule_gradients", grid=grid, cost=cost
     )
     sums = _Sums(*jnp.unstack(table, axis=3))
     dlog_decay, dbeta = (lax.collapse(x, 2).mT for x in (sums.dlog_decay(), sums.dbeta))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from brojax.pallas._launch import index_along, launch
+from brojax.pallas._launch import Cost, index_along, launch
 from brojax.pallas._tiles import Ref, fetch, iota, matmul, per_row, send, store, tiled
 from brojax.pallas.delta_rule import _chunks as chunks
 from brojax.pallas.delta_rule._chunks import CHUNK, PAIRS, GateTable
@@ -66,6 +66,7 @@ def prepare_pairs(
         (keys, keys, chunks.gate_memory(), operand, operand, operand, staging, ready),
         name="delta_rule_pairs",
         grid={"batch": batch, "chunk": count, "head": heads},
+        cost=Cost(2 * result.size * (2 * k.shape[3] + 11 * CHUNK)),
     )
 
 

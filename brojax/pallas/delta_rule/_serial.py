@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from brojax.pallas import _tiles
-from brojax.pallas._launch import index_along, launch
+from brojax.pallas._launch import Cost, index_along, launch
 from brojax.pallas._tiles import Ref, tiled
 from brojax.pallas.delta_rule import _chunks as chunks
 from brojax.pallas.delta_rule._chunks import CHUNK, along_columns
@@ -50,6 +50,12 @@ class _Pass(NamedTuple):
     operands: Operands
     state: State
     reverse: bool = False
+
+    @property
+    def depth(self) -> int:
+        """The multiplications for each value. Reading the state out takes two more products."""
+        reads, dk = self.operands.q is not None, self.state.shape[3]
+        return (2 + reads) * dk + (1 + reads) * CHUNK
 
 
 def forward_pass(operands: Operands, state: State, *, scale: float) -> tuple[Values, State]:
@@ -158,6 +164,7 @@ def _run(*passes: _Pass, name: str, keep_states: bool = False) -> list[tuple[Val
         (buffers, barriers),
         name=name,
         grid={"batch": batch, "head": heads, "part": len(passes) * parts},
+        cost=Cost(2 * operands.values.size * sum(scan.depth for scan in passes)),
     )
 
 

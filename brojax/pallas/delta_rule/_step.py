@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from brojax.pallas._launch import index_along, launch
+from brojax.pallas._launch import Cost, index_along, launch
 from brojax.pallas._tiles import PER_COLUMN, PER_ROW, load, per_column, per_row, store, tiled
 
 COLUMNS = 32  # 128 bytes of each row of the state, and 128 blocks for 32 heads of 128.
@@ -60,5 +60,6 @@ def recur(
         (plgpu.SMEM((COLUMNS,), jnp.float32), tiled(*shape, dtype=jnp.float32)),
         name="delta_rule_step",
         grid={"batch": batch, "head": heads, "columns": dv // COLUMNS},
+        cost=Cost(7 * length * state.size),
     )
     return out.astype(v.dtype), last_state

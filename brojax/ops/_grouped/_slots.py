@@ -1,0 +1,75 @@
+"""Lays rows out in tiles, so that each tile needs one group's matrix.
+
+The (row, group) pairs are sorted by group, and each group's run is padded to whole tiles. No pair
+is dropped, however uneven the groups are.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from brojax._target import target
+from brojax.pallas import products as kernels
+from brojax.sharding import vary_like
+
+
+class Tiling(NamedTuple):
+    rows: int  # In a tile.
+    at_once: int  # Tiles in one step of XLA's loop.
+
+
+def choose_tiling(pairs: int, groups: int, *, for_kernels: bool) -> Tiling:
+    """A tile holds a little more than a group's mean run, since each reads a whole matrix.
+
+    A CPU takes one tile while it is in the cache. Only many at once fill an accelerator.
+    """
+    run = 1.25 * pairs / groups
+    if for_kernels:
+        rows, at_once = kernels.rows_of_a_tile(run), 1
+    else:
+        unit, most, at_once = (8, 256, 1) if target().is_cpu else (32, 512, 32)
+        rows = min(unit * math.ceil(run / unit), most)
+    # Decoding: few pairs share a group, so each has a tile to itself, and nothing is sorted.
+    return Tiling(1 if 2 * pairs <= groups else rows, at_once)
+
+
+class Slots(NamedTuple):
+    groups: Int[Array, " tiles"]
+    filled: Int[Array, ""]  # How many tiles hold a pair. They come first.
+    pairs: Int[Array, "tiles rows"]  # In each slot; N·k where the slot is padding.
+    of_pairs: Int[Array, "N k"]
+
+    @classmethod
+    def assign(cls, chosen: Int[Array, "N k"], count: int, tiling: Tiling) -> "Slots":
+        """For rows that each choose k of `count` groups."""
+        flat, rows = chosen.ravel().astype(jnp.int32), tiling.rows
+        tiles = (flat.size + min(count, flat.size) * (rows - 1)) // rows
+        tiles += -tiles % min(tiling.at_once, tiles)
+        pairs = jnp.arange(flat.size, dtype=jnp.int32)
+        if rows == 1:
+            slots, filled = pairs, jnp.asarray(flat.size)
+            in_slots = jnp.minimum(jnp.arange(tiles), flat.size)
+        else:
+            groups, order = lax.sort_key_val(flat, vary_like(pairs, flat))
+            sizes = jnp.bincount(flat, length=count).astype(jnp.int32)
+            padding = -sizes % rows
+            sorted_slots = pairs + (jnp.cumsum(padding, dtype=jnp.int32) - padding)[groups]
+            slots = jnp.zeros_like(order).at[order].set(sorted_slots, unique_indices=True)
+            in_slots = jnp.full(tiles * rows, flat.size).at[slots].set(pairs, unique_indices=True)
+            filled = (sizes + padding).sum() // rows
+        in_slots = in_slots.reshape(tiles, rows)
+        groups = flat.at[in_slots[:, 0]].get(mode="clip")
+        return cls(groups, filled.astype(jnp.int32), in_slots, slots.reshape(chosen.shape))
+
+    def spread(self, x: Float[Array, "sources C"]) -> Float[Array, "tiles rows C"]:
+        """Each slot's row of x, which has one for each row or for each pair.
+
+        Padding lies past the end and reads zeros, so it adds to no gradient.
+        """
+        return x.at[self.pairs // (self.of_pairs.size // len(x))].get(mode="fill", fill_value=0)
+
+    def collect(self, by_slot: Float[Array, "tiles rows C"]) -> Float[Array, "N k C"]:
+        return lax.collapse(by_slot, 0, 2)[self.of_pairs]

@@ -1,0 +1,36 @@
+"""The sizes that the kernels work in, and the calls that they cannot serve."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+ROWS = 64  # Of a wgmma.
+MOST_ROWS = 128  # A worker sums this many rows of its columns, in 128 of its registers.
+DEPTH = 64  # Of one step along the summed axis: 128 bytes, which is the widest swizzle.
+BAND = 16  # Tiles of rows that run side by side, and so share each read of a weight.
+
+
+class Tiling(NamedTuple):
+    workers: int  # They share the rows, and each has columns of its own.
+    columns: int
+    resident: int  # Blocks on one multiprocessor.
+
+
+WIDE = Tiling(workers=2, columns=128, resident=1)
+NARROW = Tiling(workers=1, columns=64, resident=2)  # So that a few tokens still fill the card.
+
+
+def rows_of_a_tile(run: float) -> int:
+    """Such that the fewest tiles hold a run of this length. TMA copies rows in eights."""
+    return 8 * math.ceil(run / math.ceil(run / MOST_ROWS) / 8)
+
+
+def obstacle(x: jax.Array, w: jax.Array) -> str | None:
+    """Why the kernels cannot multiply these, or None if they can."""
+    if x.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"takes bfloat16 or float16, and x is {x.dtype}"
+    if 0 in (*x.shape, *w.shape):
+        return f"takes no empty operand, and x is {x.shape} and w is {w.shape}"
+    return None
