@@ -81,7 +81,7 @@ def _card(device: Any) -> Card:
     if isinstance(device, jax.sharding.AbstractDevice):
         default = _default_device()
         known = [_card(default)] if default.platform == "gpu" else []
-        card = next((c for c in (*known, *attached_cards()) if c.name == name), _absent(name))
+        card = next((c for c in (*known, *attached_cards()) if c.name == name), absent_card(name))
         return card if device.num_cores is None else card._replace(multiprocessors=device.num_cores)
     # AMD's cards name an architecture in place of a version.
     version = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
@@ -93,7 +93,7 @@ def _card(device: Any) -> Card:
     )
 
 
-def _absent(name: str) -> Card:
+def absent_card(name: str) -> Card:
     found = (facts for word, facts in _ABSENT_CARDS.items() if re.search(rf"\b({word})\b", name))
     generation, kibibytes = next(found, (0, 0))
     return Card(name, generation, 0, 1024 * kibibytes)

@@ -9,23 +9,11 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 
+from brojax._catalogue import CATALOGUE, absent_devices
 from tests import jax_internals
 from tests.pallas.structure import Structure, structures
 
-H100 = """
-platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
-gpu_device_info {
-  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.9
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  registers_per_core_limit: 65536  registers_per_block_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472  l2_cache_size: 50000000
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  device_memory_size: 80000000000  memory_bandwidth: 3000000000000
-}"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +49,8 @@ class Compiled:
 
 def h100_mesh(devices=1, axis_type=jax.sharding.AxisType.Auto, name="data"):
     """A mesh of cards that can be compiled for but run nothing."""
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=H100, topology=f"1x1x{devices}"
-    )
-    return jax.sharding.Mesh(np.array(topology.devices), (name,), axis_types=(axis_type,))
+    cards = np.array(absent_devices(CATALOGUE["H100"], devices))
+    return jax.sharding.Mesh(cards, (name,), axis_types=(axis_type,))
 
 
 def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):

@@ -75,22 +75,20 @@ def _join(detect: bool, coordinator: str | None, count: int | None, index: int |
         jax.config.update("jax_enable_compilation_cache", False)
 
 
-def parse_mesh(text: str | None) -> Any:
+def parse_mesh(text: str | None, card: str | None = None) -> Any:
     """The mesh that `--mesh` names. Several hosts without one split the weights over everything."""
     import jax
     import numpy as np
 
+    from brojax._catalogue import absent_mesh, listed
     from brojax._target import target
 
+    if card is not None:
+        return absent_mesh(listed(card), *_mesh_shape(text or "fsdp=1"))
     devices, several_hosts = jax.devices(), jax.process_count() > 1
     if text is None and not several_hosts:
         return None
-    text = f"fsdp={len(devices)}" if text is None else text
-    found = [re.fullmatch(r"\s*(data|fsdp)\s*=\s*([1-9]\d*)\s*", axis) for axis in text.split(",")]
-    sizes = {match[1]: int(match[2]) for match in found if match}
-    if len(sizes) != len(found):
-        raise ValueError(f"--mesh is {text!r}; it needs the form fsdp=8, data=8 or data=2,fsdp=4")
-    shape, names = (sizes.get("data", 1), sizes.get("fsdp", 1)), ("data", "fsdp")
+    shape, names = _mesh_shape(f"fsdp={len(devices)}" if text is None else text), ("data", "fsdp")
     size = math.prod(shape)
     if size > len(devices):
         raise ValueError(f"--mesh needs {size} devices, and has {len(devices)}")
@@ -101,3 +99,11 @@ def parse_mesh(text: str | None) -> Any:
         return jax.make_mesh(shape, names, automatic)
     # make_mesh refuses GPUs of several hosts. In this order, fsdp stays within a host if it can.
     return jax.sharding.Mesh(np.reshape(devices[:size], shape), names, automatic)
+
+
+def _mesh_shape(text: str) -> tuple[int, int]:
+    found = [re.fullmatch(r"\s*(data|fsdp)\s*=\s*([1-9]\d*)\s*", axis) for axis in text.split(",")]
+    sizes = {match[1]: int(match[2]) for match in found if match}
+    if len(sizes) != len(found):
+        raise ValueError(f"--mesh is {text!r}; it needs the form fsdp=8, data=8 or data=2,fsdp=4")
+    return sizes.get("data", 1), sizes.get("fsdp", 1)

@@ -6,7 +6,7 @@ from brojax._terminal import printable
 # What a command reports with no traceback.
 USERS_ERRORS = (ValueError, OSError, NotImplementedError, FloatingPointError)
 
-_LESS_MEMORY = {
+LESS_MEMORY = {
     "finetune": (
         "lower --batch-size (--accumulate makes up for it), --seq-len or --max-pixels, or pass "
         "--remat; if the weights themselves do not fit, use --lora-rank, --int8 or --mesh"
@@ -21,7 +21,7 @@ def explain(error: Exception, command: str | None) -> str | None:
     text = str(error)
     if _is_out_of_memory(error):
         detail = text.removeprefix("RESOURCE_EXHAUSTED: ").partition("\n")[0].strip(". ")[:200]
-        cure = _LESS_MEMORY.get(command or "", "use a smaller model")
+        cure = LESS_MEMORY.get(command or "", "use a smaller model")
         text = f"out of memory ({detail}); {cure}" if detail else f"out of memory; {cure}"
     elif isinstance(error, RecursionError):
         text = "a config, a template or a row is nested too deeply to be read; flatten it"

@@ -8,10 +8,13 @@ from typer import Argument, BadParameter, Context, Option
 from brojax._disk import local_path
 from brojax._terminal import printable
 from brojax.cli._devices import joined_hosts, parse_mesh
+from brojax.cli._errors import LESS_MEMORY
 from brojax.cli._generate import TemplateVariables, parse_variables
 from brojax.cli._runtime import Model, note, runtime
 
 _DATA_HELP = "A text, JSON or JSON Lines file. For SAM, a folder with images/ and masks/."
+# JAX reserves 75% of a card unless told otherwise. A twentieth is left for gaps between arrays.
+_USUAL_SHARE, _LARGEST_SHARE = 0.7, 0.9
 
 
 def finetune(
@@ -95,6 +98,9 @@ def finetune(
     accept_new_data: Annotated[
         bool, Option("--accept-new-data", help="With --resume: even if the tokens have changed.")
     ] = False,
+    card: Annotated[
+        str | None, Option(metavar="NAME", help="With --dry-run: would it fit on an H100, an L4, …?")
+    ] = None,
 ) -> None:
     """Fine-tune a model on a file or a folder of data.
 
@@ -102,8 +108,11 @@ def finetune(
     """
     if out is None and not dry_run:
         raise BadParameter("it is needed, except with --dry-run", param_hint="'--out'")
+    if card is not None and not dry_run:
+        raise BadParameter("it needs --dry-run", param_hint="'--card'")
     context.with_resource(joined_hosts(distributed, coordinator, num_hosts, host_id))
 
+    from brojax._catalogue import planning_for
     from brojax.training._job import ADAPTER, Job
     from brojax.training._recipe import Recipe
 
@@ -137,12 +146,16 @@ def finetune(
         save_every=save_every,
         resume=resume,
         accept_new_data=accept_new_data,
-        mesh=parse_mesh(mesh),
+        mesh=parse_mesh(mesh, card),
         seed=seed,
     )
+    if card is not None and recipe.mesh is not None:
+        context.with_resource(planning_for(recipe.mesh))
     job = Job(recipe)
     if dry_run:
-        print(printable(job.preview()))
+        print(printable(job.preview()), flush=True)
+        if card is not None:
+            print(f"\n{_fit(job.peak_memory('bfloat16'), card)}")
         return
     for line in job.notes():
         note(line)
@@ -150,6 +163,18 @@ def finetune(
         job.run(dtype)
     beside = f", and its adapter in {recipe.out}/{ADAPTER}" if recipe.has_adapters else ""
     print(printable(f"The model is in {recipe.out}{beside}"))
+
+
+def _fit(peak: int, name: str) -> str:
+    from brojax._catalogue import listed
+
+    card = listed(name)
+    plan = f"The compiler plans {peak / 1e9:.1f} GB on each {card.name}, of {card.memory / 1e9:.0f}."
+    if peak <= _USUAL_SHARE * card.memory:
+        return f"{plan} That fits."
+    if peak <= _LARGEST_SHARE * card.memory:
+        return f"{plan} That fits only with XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 in the environment."
+    return f"{plan} That does not fit: {LESS_MEMORY['finetune']}."
 
 
 def _split_names(lists: list[str]) -> list[str]:

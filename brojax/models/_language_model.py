@@ -70,7 +70,8 @@ class LanguageModel(Backbone):
                 x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
                 weight = jnp.concatenate([weight, head.bias[...][None]])
         count = (targets != IGNORED).sum()
-        return projected_cross_entropy(x, weight, targets, axes) + count * penalty, count
+        with jax.named_scope("head"):
+            return projected_cross_entropy(x, weight, targets, axes) + count * penalty, count
 
     def init_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache, with room for `max_length` tokens in each row, padding included."""
@@ -121,6 +122,7 @@ class LanguageModel(Backbone):
         """How many positions the tokens of a call take."""
         return real.sum(1, dtype=jnp.int32)
 
+    @jax.named_scope("head")
     def _logits(self, x: Float[Array, "B T C"]) -> Float[Array, "B T V"]:
         return self.get_input_embeddings().attend(x) if self.lm_head is None else self.lm_head(x)
 

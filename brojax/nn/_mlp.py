@@ -42,6 +42,7 @@ class GatedMLP(nnx.Module):
         self.up_proj = linear(features, hidden_features)._named("features", "hidden")
         self.down_proj = linear(hidden_features, features)._named("hidden", "features")
 
+    @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "*batch C"]) -> Float[Array, "*batch C"]:
         # The backward redoes the elementwise steps, and no matrix product. It thus keeps two
         # hidden-sized arrays instead of five.

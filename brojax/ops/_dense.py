@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Real, Shaped
 
-from brojax.ops import _cpu
+from brojax.ops import _cpu, _gpu
 from brojax.ops._checks import Checks, as_mask
 from brojax.ops._vjp import define_op, sum_to_shape, widen
 from brojax.sharding import on_auto_axes
@@ -32,7 +32,7 @@ def project(x: Array, w: Array, b: Array | None = None) -> Array:
         parts = jnp.array_split(x.reshape(-1, len(w)), blocks)
         y = jnp.concatenate([product(part, w) for part in parts]).reshape(*x.shape[:-1], -1)
     else:
-        y = product(x, w)
+        y = _gpu.with_two_rows(lambda x: product(x, w), x) if w.ndim == 2 else product(x, w)
     return y if b is None else y + b
 
 
@@ -40,7 +40,7 @@ def project_transposed(x: Float[Array, "*batch in"], w: Float[Array, "out in"]) 
     """`x @ w.T`, in the dtype of x. Given `w.T`, XLA would copy w on every decoding step."""
     if _cpu.is_decoding(x, w) and w.dtype != x.dtype:  # The product would copy w to widen it.
         return (x[..., None, :] * widen(w)).sum(-1)
-    return jnp.inner(x, w.astype(x.dtype))
+    return _gpu.with_two_rows(lambda x: jnp.inner(x, w.astype(x.dtype)), x)
 
 
 def _linear_forward(x: Array, w: Array, b: Array | None) -> tuple[Array, tuple[Array, Array]]:

@@ -117,11 +117,13 @@ def _check_width(check: Checks, name: str, width: int) -> None:
 
 def _turn(x: Array, cos: Array, sin: Array, pairing: Pairing) -> Array:
     pairs = cos.shape[-1]
-    cos, sin = widen(cos)[..., None, :], widen(sin)[..., None, :]
     turning, passing = jnp.split(x, [2 * pairs], -1)
     shape, axis = ((pairs, 2), -1) if pairing == "adjacent" else ((2, pairs), -2)
-    a, b = jnp.unstack(turning.reshape(*x.shape[:-1], *shape), axis=axis)
-    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(turning.shape)
+    cos, sin = (jnp.expand_dims(widen(table)[..., None, :], axis) for table in (cos, sin))
+    paired, signs = turning.reshape(*x.shape[:-1], *shape), np.float32([-1, 1])
+    # With a formula for each half, XLA would give each its own launch.
+    crossed = jnp.flip(paired, axis) * (sin * signs.reshape(2, *[1] * ~axis))
+    turned = (paired * cos + crossed).reshape(turning.shape)
     return jnp.concatenate([turned.astype(x.dtype), passing], -1)
 
 

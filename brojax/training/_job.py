@@ -27,12 +27,15 @@ from brojax.sharding._hosts import together
 from brojax.training._divergence import require_learning
 from brojax.training._progress import Record
 from brojax.training._recipe import Recipe
+from brojax.training._rehearsal import Rehearsal
 from brojax.training._run_files import NO_RUN, Found, find_run, require_absent
 from brojax.training._run_folder import opened
 from brojax.training._sources import pin
+from brojax.training._step import Learner
 from brojax.training._tasks import Task, TextTask
 
 ADAPTER = "adapter"  # The folder in `out`.
+_BATCHES_TRIED = 8  # Only their images can differ in size.
 
 
 class Job:
@@ -75,12 +78,26 @@ class Job:
         length = f"steps: {self.steps:,}, at a peak rate of {self.recipe.peak_rate:g}"
         return "\n".join([*self.notes(), *notes, length, "", examples])
 
+    def peak_memory(self, dtype: str) -> int:
+        """On each device of the mesh, as the compiler plans it for the largest early batch."""
+
+        def build() -> Any:
+            model = brojax.from_config(self.base.folder, **self._types(dtype), rngs=nnx.Rngs(0))
+            self._adapt(model)
+            return model
+
+        model, recipe = nnx.eval_shape(build), self.recipe
+        task = {"loss_fn": None, "trainable": nnx.Param} | self._arguments(model)
+        batch = max(map(task["data"], range(_BATCHES_TRIED)), key=optax.tree.size)
+        options = {name: task[name] for name in ("loss_fn", "trainable", "mesh", "remat")}
+        learner = Learner(model, self.optimizer, clip_norm=recipe.clip_norm or None, **options)
+        return Rehearsal(learner).compile(batch, accumulates=recipe.accumulate > 1).peak
+
     def run(self, dtype: str) -> None:
         """Train, computing in `dtype`, and save the model."""
         recipe, out, processor = self.recipe, self.recipe.out, self.task.processor
         assert out is not None
-        # Under LoRA the weights only take part in computing, so they need no more bits than that.
-        model = self._load(dtype=dtype, param_dtype=dtype if recipe.has_adapters else "float32")
+        model = self._load(**self._types(dtype))
         stamp = self.base.stamp()
         self._adapt(model)
         self._train(model, out)
@@ -101,6 +118,10 @@ class Job:
         chosen = chosen_layers(outline, layers, asked, "--lora-targets")
         return list(chosen) if frozen else asked
 
+    def _types(self, dtype: str) -> dict[str, Any]:
+        """Under LoRA the weights only take part in computing, so they need no more bits."""
+        return {"dtype": dtype, "param_dtype": dtype if self.recipe.has_adapters else "float32"}
+
     def _load(self, **types: Any) -> Any:
         name, commit, _ = self.base
         return brojax.load(name, revision=commit, mesh=self.recipe.mesh, **types)
@@ -116,11 +137,15 @@ class Job:
             brojax.add_lora(model, rank=rank, alpha=alpha, rngs=rngs, targets=self.targets)
         self.task.fit(model)
 
-    def _train(self, model: Any, out: Path) -> None:
-        recipe, task = self.recipe, self.task.arguments(model)
-        data, eval_data, accumulate = task.pop("data"), task.pop("eval_data"), recipe.accumulate
+    def _arguments(self, model: Any) -> dict[str, Any]:
+        recipe = self.recipe
         remat = self.task.remat if recipe.remat is None else recipe.remat
-        task |= {"mesh": recipe.mesh, "accumulate": accumulate, "remat": remat}
+        options = {"mesh": recipe.mesh, "accumulate": recipe.accumulate, "remat": remat}
+        return self.task.arguments(model) | options
+
+    def _train(self, model: Any, out: Path) -> None:
+        recipe, task = self.recipe, self._arguments(model)
+        data, eval_data, accumulate = task.pop("data"), task.pop("eval_data"), recipe.accumulate
         records = brojax.train(
             model,
             data,

@@ -141,6 +141,8 @@ def _embed(model: Sam, processor: SamProcessor, pairs: Sequence[Pair]) -> dict[P
     """At 4 MB for each image, the embeddings of a large folder would not fit in memory."""
     side = processor.mask_size // 4
     shape = (len(pairs), model.config.vision_config.output_channels, side, side)
+    if any(isinstance(weight, jax.ShapeDtypeStruct) for weight in jax.tree.leaves(model)):
+        return dict.fromkeys(pairs, np.zeros(shape[1:], model.dtype))  # A dry run needs no values.
     console = Console(stderr=True)
     shown = {
         "console": console,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests import h100
-from tests.distributed.abstract import AbstractStep, abstract_model, exchanged
+from tests.distributed.abstract import abstract_model, exchanged, rehearsal
 from tests.distributed.processes import hosts, mesh_of
 from tests.models.qwen_vl.support import CONFIGS, prompts
 from tests.tiny import LLAMA
@@ -22,10 +22,10 @@ WEIGHTS_OF_80B = 79_674_391_296
 
 def the_80b_on_64_devices():
     config = json.loads((PUBLISHED / "Qwen3-Next-80B-A3B-Instruct/config.json").read_text())
-    held = AbstractStep(abstract_model(config), mesh_of(1, 64)).bytes_on_a_device()
+    held = rehearsal(abstract_model(config), mesh_of(1, 64)).held()
     cut, ids = abstract_model(config | {"num_hidden_layers": 4}), np.zeros((64, 4095), np.int32)
     batch = cut.prepare(input_ids=ids, labels=ids, segment_ids=ids)
-    gradients, updates = AbstractStep(cut, mesh_of(1, 64)).compile(batch)
+    gradients, updates, _ = rehearsal(cut, mesh_of(1, 64)).compile(batch)
     updates_whole_weights = any(np.prod(shape) > 1 for _, shape in exchanged(updates))
     activations = [shape for _, shape in exchanged(gradients) if np.prod(shape) % 4095 == 0]
     return held, activations, updates_whole_weights
@@ -47,7 +47,8 @@ def test_two_h100s_exchange_no_operand_of_a_kernel():
     model = abstract_model(config | {"vision_config": config["vision_config"] | {"depth": 1}})
     arrays = prompts((900, (60, 60), 3), ((20, 30), 7))
     batch = model.prepare(**arrays, labels=arrays["input_ids"], pad_to=4096)
-    gradients, _ = AbstractStep(model, h100.h100_mesh(2, name="fsdp")).compile(batch, QUICKLY)
+    step = rehearsal(model, h100.h100_mesh(2, name="fsdp"))
+    gradients = step.compile(batch, options=QUICKLY).gradients
     hlo = "".join(program.as_text() for program in gradients)
     assert {"attention_dkv", "delta_rule_gradients"} <= set(
         re.findall(r"(?:attention|delta_rule)_[a-z]+", hlo)
@@ -64,7 +65,7 @@ def test_two_h100s_exchange_no_operand_of_a_kernel():
 @pytest.mark.slow
 def test_a_block_is_gathered_again_for_the_backward_and_not_kept():
     model, ids = abstract_model(LLAMA | {"vocab_size": 90}, dtype="float32"), np.ones((2, 5), "i4")
-    gradients, _ = AbstractStep(model, mesh_of(1, 2)).compile({"input_ids": ids, "labels": ids})
+    gradients, *_ = rehearsal(model, mesh_of(1, 2)).compile({"input_ids": ids, "labels": ids})
     gathers = exchanged(gradients).count(("all-gather", (48, 32)))
     assert gathers == 2 * LLAMA["num_hidden_layers"]
     # Nor does a forward pass hand on a copy of a weight: the only such result is a gradient.

@@ -41,7 +41,7 @@ class Decoder(nnx.Module):
         self, inputs: Embedded, context: Context, caches: Sequence[Any] | None = None
     ) -> tuple[Float[Array, "B T C"], tuple[Any, ...], tuple[Any, ...]]:
         """Return the normalised stream, each block's new cache and each block's statistics."""
-        x, reports = inputs.x, []
+        x, reports, caches = inputs.x, [], caches and _with_one_count(caches)
         for i, block in enumerate(self.layers):
             x, *report = run_block(block._apply, x, context, caches[i] if caches else None)
             reports.append(report)
@@ -49,6 +49,12 @@ class Decoder(nnx.Module):
                 x = x + inputs.additions[i]
         new_caches, statistics = zip(*reports, strict=True)
         return self.norm(x), new_caches, statistics
+
+
+def _with_one_count(caches: Sequence[Any]) -> list[Any]:
+    """All layers hold the same tokens. If XLA sees that, it works out their bounds only once."""
+    counts = [cache.lengths for cache in caches if isinstance(cache, nn.KVCache)]
+    return [c._replace(lengths=counts[0]) if isinstance(c, nn.KVCache) else c for c in caches]
 
 
 class DecoderModel(Backbone):

@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from brojax._attention_spec import Scoring
+from brojax._target import target
 from brojax.ops._attention import _visibility
 from brojax.ops._attention._core import attend
 from brojax.ops._attention._operands import (
@@ -109,6 +111,8 @@ def _append(cache: Array, new: Array, lengths: Array) -> Array:
 
     batch, count = new.shape[:2]
     slots = _visibility.newest_positions(lengths, batch, count) + count
+    if target().platform == "gpu" and slots.size == 1:  # XLA takes three launches for one slot.
+        new, slots = jnp.repeat(new, 2, 1), slots + np.array([[0, cache.shape[1]]], np.int32)
     return jax.vmap(write_row)(cache, new, slots)
 
 

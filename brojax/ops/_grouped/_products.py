@@ -35,7 +35,8 @@ class Products(NamedTuple):
         self, x: Float[Array, "tiles rows K"], w: Array, slots: Slots, *, transposed: bool = False
     ) -> Float[Array, "tiles rows N"]:
         """Each tile times its group's matrix, or that matrix's transpose, in the dtype of x."""
-        if jax.sharding.get_abstract_mesh().manual_axes and x.dtype.itemsize < w.dtype.itemsize:
+        is_split = jax.sharding.get_abstract_mesh().shape.get("fsdp", 1) > 1
+        if is_split and x.dtype.itemsize < w.dtype.itemsize:
             w = w.astype(x.dtype)  # XLA moves this before the gather of w, which halves that.
         options = {"transposed": transposed, "at_once": self.tiling.at_once}
         return self.choice.forward(x, w, slots.groups, slots.filled, **options)

@@ -57,7 +57,7 @@ def _kernel(
     ours = _unravel(index_along("block"), kept)
 
     def block_at(step: jax.Array) -> Block:
-        offsets = _unravel(schedule.blocks[step], summed)
+        offsets = _unravel(schedule.block(step), summed)
         batch, head, i, j = (at + offset for at, offset in zip(ours, offsets, strict=True))
         return Block(problem, batch, head, span(i, ROWS), span(j, ROWS), step < schedule.masked)
 

@@ -5,12 +5,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring, Visibility
 from brojax.pallas.attention._forward import attend
-from brojax.pallas.attention._limits import cache_splits
+from brojax.pallas.attention._limits import MOST_WORKERS, ROWS, cache_splits
 from brojax.pallas.attention._problem import prepare
 
 
@@ -32,7 +33,11 @@ def decode(
     # A group's heads become rows of one tile, so that they share each read of their key head.
     rows = q.reshape(batch, length, key_heads, group, size).transpose(0, 3, 1, 2, 4)
     rows = rows.reshape(batch, group * length, key_heads, size)
-    first, last = (jnp.tile(x, (1, group)) for x in (visibility.first, visibility.last))
+    whole = MOST_WORKERS * ROWS  # Or padding them would take a launch.
+    first, last = (
+        jnp.tile(x, (1, pl.cdiv(whole, length)))[:, :whole]
+        for x in (visibility.first, visibility.last)
+    )
     problem = prepare(
         rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring, span
     )
@@ -40,13 +45,18 @@ def decode(
     keys = problem.tiling.decode_keys
     splits = cache_splits(pl.cdiv(k.shape[1], keys), batch * key_heads, problem.card)
     slots = 3 if size <= 128 else 2
-    out, lse = attend(problem, "attention_decode", keys=keys, workers=1, slots=slots, splits=splits)
+    out, lse = attend(problem, "attention_decode", keys=keys, workers=1, slots=slots, splits=splits, decoded=length)
     out = out[:, : group * length, :, :size].reshape(batch, splits, group, length, key_heads, size)
     out = out.transpose(1, 0, 3, 4, 2, 5).reshape(splits, *q.shape)
     lse = lse[..., : group * length].reshape(batch, splits, heads, length).swapaxes(0, 1)
 
-    # Each split's output counts by its share of the softmax's denominator.
-    whole = jax.nn.logsumexp(lse, axis=0)
-    whole = jnp.where(whole == -jnp.inf, 0, whole)
-    shares = jnp.exp(lse - whole[None]).mT[..., None]
-    return (shares * out.astype(jnp.float32)).sum(0).astype(q.dtype), whole
+    lse = jnp.broadcast_to(lse.mT[..., None], out.shape)
+    out, lse = lax.reduce((out.astype(jnp.float32), lse), (0.0, -jnp.inf), _joined, (0,))
+    return out.astype(q.dtype), jnp.where(lse == -jnp.inf, 0, lse)[..., 0].mT
+
+
+def _joined(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Two splits' outputs and log-sum-exps as one. As a single reduction, this is one launch."""
+    lse = jnp.logaddexp(one[1], other[1])
+    shift = jnp.where(lse == -jnp.inf, 0, lse)
+    return one[0] * jnp.exp(one[1] - shift) + other[0] * jnp.exp(other[1] - shift), lse

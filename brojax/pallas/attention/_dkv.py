@@ -71,7 +71,7 @@ def _kernel(inputs: Any, outputs: Any, scratch: Any, *, heads: int, workers: int
     def place(step: jax.Array) -> tuple[jax.Array, pl.Slice, jax.Array]:
         """A step's query head and queries, and whether it needs a mask."""
         visit, head = lax.div(step, jnp.int32(heads)), lax.rem(step, jnp.int32(heads))
-        queries = span(schedule.blocks[visit], problem.tiling.dkv_queries)
+        queries = span(schedule.block(visit), problem.tiling.dkv_queries)
         return part * heads + head, queries, visit < schedule.masked
 
     def sources(step: jax.Array) -> Callable[[str], Ref]:

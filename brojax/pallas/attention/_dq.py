@@ -56,7 +56,7 @@ def _kernel(inputs: Any, outputs: Any, scratch: Any) -> None:
     schedule = schedule.read(batch, query_block)
 
     def keys_at(step: jax.Array) -> pl.Slice:
-        return span(schedule.blocks[step], problem.tiling.dq_keys)
+        return span(schedule.block(step), problem.tiling.dq_keys)
 
     def sources(step: jax.Array) -> Callable[[str], Ref]:
         return functools.partial(problem.tile, batch=batch, head=head, span=keys_at(step))

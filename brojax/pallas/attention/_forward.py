@@ -21,7 +21,7 @@ from brojax.pallas._tiles import Ref, span
 from brojax.pallas.attention._block import Block, exp_difference, score_unit
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem, prepare
-from brojax.pallas.attention._schedule import Schedule, classify, grid
+from brojax.pallas.attention._schedule import Schedule, classify, grid, stretch
 
 
 # Under jit, a model's layers share one trace of the kernel, and one lowering.
@@ -50,10 +50,14 @@ def attend(
     workers: int,
     slots: int = 2,
     splits: int = 1,
+    decoded: int = 0,
 ) -> tuple[Float[Array, "parts T H D"], Float[Array, "parts H padded"]]:
-    """The padded output and log-sum-exp (-inf if it sees nothing) of each split of the keys."""
+    """The padded output and log-sum-exp (-inf if it sees nothing) of each split of the keys.
+
+    In decoding, the rows fit in one block, and repeat the bounds of the first `decoded`.
+    """
     batch, length, heads, size = problem.q.shape
-    schedule = Schedule.along_last_axis(classify(problem, workers * ROWS, keys))
+    schedule = None if decoded else Schedule.along_last_axis(classify(problem, workers * ROWS, keys))
     outputs = (
         jax.ShapeDtypeStruct((batch * splits, length, heads, size), problem.q.dtype),
         jax.ShapeDtypeStruct((batch * splits, heads, problem.first.shape[1]), jnp.float32),
@@ -66,19 +70,19 @@ def attend(
         plgpu.Barrier(num_barriers=2) if workers == 2 else None,
     )
     return launch(
-        functools.partial(_kernel, keys=keys, workers=workers, splits=splits),
+        functools.partial(_kernel, keys=keys, workers=workers, splits=splits, decoded=decoded),
         (problem, schedule),
         outputs,
         scratch,
         name=name,
-        grid=grid(batch * splits, heads, schedule.count.shape[1], streamed=problem.k),
+        grid=grid(batch * splits, heads, pl.cdiv(length, workers * ROWS), streamed=problem.k),
         warpgroups=workers + 1,
         cost=problem.cost(products=2),
     )
 
 
 def _kernel(
-    inputs: Any, outputs: Any, scratch: Any, *, keys: int, workers: int, splits: int
+    inputs: Any, outputs: Any, scratch: Any, *, keys: int, workers: int, splits: int, decoded: int
 ) -> None:
     problem, schedule = inputs
     out_ref, lse_ref = outputs
@@ -86,12 +90,14 @@ def _kernel(
     row, head = index_along("batch"), index_along("head")
     batch, split = lax.div(row, jnp.int32(splits)), lax.rem(row, jnp.int32(splits))
     # Under a causal mask the last queries take longest, so they start first.
-    query_block = schedule.count.shape[1] - 1 - index_along("block")
-    schedule = schedule.read(batch, query_block)
+    query_block = pl.cdiv(problem.q.shape[1], workers * ROWS) - 1 - index_along("block")
+    schedule = (
+        stretch(problem, batch, decoded, keys) if decoded else schedule.read(batch, query_block)
+    )
     steps = lax.div(schedule.count - split + splits - 1, jnp.int32(splits))
 
     def keys_at(step: jax.Array) -> pl.Slice:
-        return span(schedule.blocks[step * splits + split], keys)
+        return span(schedule.block(step * splits + split), keys)
 
     def sources(step: jax.Array) -> Callable[[str], Ref]:
         return functools.partial(problem.tile, batch=batch, head=head, span=keys_at(step))

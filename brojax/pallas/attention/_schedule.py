@@ -1,9 +1,12 @@
 """Decides, before a kernel starts, which blocks of scores it visits and which need a mask."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
@@ -42,8 +45,16 @@ def classify(problem: Problem, queries: int, keys: int) -> Int[Array, "B query_b
     return jnp.where(some, jnp.where(every, VISIBLE, PARTLY_VISIBLE), HIDDEN)
 
 
+class Visits(NamedTuple):
+    """Visit `block(i)` for each i below `count`. The first `masked` need a mask."""
+
+    block: Callable[[jax.Array], jax.Array]
+    count: jax.Array
+    masked: jax.Array
+
+
 class Schedule(NamedTuple):
-    """Visit `blocks[..., :count]`, of which the first `masked` need a mask."""
+    """The `Visits` of every block of a kernel's grid."""
 
     blocks: Ref
     count: Ref
@@ -57,9 +68,24 @@ class Schedule(NamedTuple):
             (kinds == PARTLY_VISIBLE).sum(-1, dtype=jnp.int32),
         )
 
-    def read(self, *index: jax.Array) -> "Schedule":
-        """Inside a kernel, one row: a ref to its blocks, and its two numbers."""
-        return Schedule(self.blocks.at[index], self.count[index], self.masked[index])
+    def read(self, *index: jax.Array) -> Visits:
+        """Inside a kernel, one row."""
+        blocks = self.blocks.at[index]
+        return Visits(blocks.__getitem__, self.count[index], self.masked[index])
+
+
+def stretch(problem: Problem, batch: jax.Array, queries: int, keys: int) -> Visits:
+    """Inside a kernel, all blocks of keys between the bounds of the first few queries.
+
+    It may visit more than a `Schedule`, but it needs no launch beforehand.
+    """
+    first, last = (
+        functools.reduce(extreme, (bound[batch, i] for i in range(queries)))
+        for extreme, bound in ((jnp.minimum, problem.first), (jnp.maximum, problem.last))
+    )
+    start, end = (lax.div(key, jnp.int32(keys)) for key in (first, last + keys))
+    count = jnp.maximum(end - start, 0)
+    return Visits(lambda visit: start + visit, count, count)
 
 
 def grid(batch: int, heads: int, blocks: int, *, streamed: jax.Array) -> dict[str, int]:

@@ -78,6 +78,13 @@ def shift(group, to, x, amount, *, side, type):
     group.write(to, x << amount if side == "l" else x >> amount)
 
 
+@instruction("shf.<side:l|r>.wrap.b32")
+def funnel_shift(group, to, low, high, amount, *, side):
+    both = group.read_all((low, high), "b32").view(np.uint64)[..., 0]
+    amount = (group.read(amount, "u32") & 31).astype(np.uint64)
+    group.write(to, (both << amount >> 32 if side == "l" else both >> amount).astype(np.uint32))
+
+
 @instruction("bfe.<type:[su](?:32|64)>")
 def extract_bits(group, to, x, start, length, *, type):
     bits, start, length = int(type[1:]), int(start), int(length)
