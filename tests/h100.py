@@ -15,7 +15,6 @@ from tests import jax_internals
 from tests.pallas.structure import Structure, structures
 
 
-
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """What the compiler made of one kernel."""

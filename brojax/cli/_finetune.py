@@ -99,7 +99,8 @@ def finetune(
         bool, Option("--accept-new-data", help="With --resume: even if the tokens have changed.")
     ] = False,
     card: Annotated[
-        str | None, Option(metavar="NAME", help="With --dry-run: would it fit on an H100, an L4, …?")
+        str | None,
+        Option(metavar="NAME", help="With --dry-run: would it fit on an H100, an L4, …?"),
     ] = None,
 ) -> None:
     """Fine-tune a model on a file or a folder of data.
@@ -169,7 +170,9 @@ def _fit(peak: int, name: str) -> str:
     from brojax._catalogue import listed
 
     card = listed(name)
-    plan = f"The compiler plans {peak / 1e9:.1f} GB on each {card.name}, of {card.memory / 1e9:.0f}."
+    plan = (
+        f"The compiler plans {peak / 1e9:.1f} GB on each {card.name}, of {card.memory / 1e9:.0f}."
+    )
     if peak <= _USUAL_SHARE * card.memory:
         return f"{plan} That fits."
     if peak <= _LARGEST_SHARE * card.memory:

@@ -1,10 +1,12 @@
 """Launches a kernel, on the card or on what stands in for one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from brojax.pallas._stand_in import stand_in
@@ -26,7 +28,16 @@ def size_in_bytes(arrays: Any) -> int:
 
 def index_along(name: str) -> jax.Array:
     """Inside a kernel, the index along a grid axis, or along `"warpgroup"` if there are several."""
-    return jax.lax.axis_index(_PREFIX + name)
+    return lax.axis_index(_PREFIX + name)
+
+
+def unravel(index: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
+    """Inside a kernel, the place of a flat index."""
+    strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return [
+        lax.rem(lax.div(index, jnp.int32(stride)), jnp.int32(size))
+        for stride, size in zip(strides, shape, strict=True)
+    ]
 
 
 def launch(

@@ -1,7 +1,7 @@
 """One warpgroup copies tiles into rings of buffers while the others compute on them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,8 @@ from brojax.pallas._launch import index_along, size_in_bytes
 from brojax.pallas._stand_in import is_interpreting
 from brojax.pallas._tiles import Ref, unhoisted
 
+Source = Callable[[str], Ref]  # Where in global memory each named buffer's tile lies.
+
 
 class Ring(NamedTuple):
     """Buffers of shape [slots, ...] that are filled together. Step n uses slot n % slots."""
@@ -20,6 +22,7 @@ class Ring(NamedTuple):
     buffers: dict[str, Ref]
     filled: Ref
     released: Ref
+    origin: jax.Array | None = None  # How many steps came before the one that is called 0.
 
     @classmethod
     def scratch(cls, readers: int, **buffers: Any) -> "Ring":
@@ -29,10 +32,10 @@ class Ring(NamedTuple):
         filled = plgpu.Barrier(num_arrivals=len(buffers), num_barriers=slots)
         return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
 
-    def fill(self, step: jax.Array, source: Callable[[str], Ref]) -> None:
+    def fill(self, step: jax.Array, source: Source) -> None:
         """Once every reader has released the slot, start copying `source(name)` to each buffer."""
         slot = self._slot(step)
-        pl.when(step != slot)(lambda: plgpu.barrier_wait(self.released.at[slot]))
+        pl.when(self._nth(step) != slot)(lambda: plgpu.barrier_wait(self.released.at[slot]))
         for name, buffer in self.buffers.items():
             plgpu.copy_gmem_to_smem(source(name), buffer.at[slot], self.filled.at[slot])
 
@@ -56,13 +59,20 @@ class Ring(NamedTuple):
             plgpu.commit_smem()
         plgpu.barrier_arrive(self.released.at[self._slot(step)])
 
+    def release_before(self, step: jax.Array, *, after_loads: bool = False) -> None:
+        """`release` the step before this one, if there is one."""
+        pl.when(step > 0)(lambda: self.release(step - 1, after_loads=after_loads))
+
     def drain(self, steps: jax.Array) -> None:
         """Wait for the releases that no `fill` did. Only the interpreter needs them observed."""
-        for slot in range(self.filled.shape[0]):
+        for slot in range(self.filled.shape[0] if is_interpreting() else 0):
             pl.when(slot < steps)(functools.partial(plgpu.barrier_wait, self.released.at[slot]))
 
     def _slot(self, step: jax.Array) -> jax.Array:
-        return lax.rem(step, step.dtype.type(self.filled.shape[0]))
+        return lax.rem(self._nth(step), step.dtype.type(self.filled.shape[0]))
+
+    def _nth(self, step: jax.Array) -> jax.Array:
+        return step if self.origin is None else step + self.origin
 
 
 def slots_that_fit(slot: Any, others: Any, room: int) -> int:
@@ -72,36 +82,39 @@ def slots_that_fit(slot: Any, others: Any, room: int) -> int:
 
 def specialise(
     workers: int,
-    rings: Sequence[Ring],
+    ring: Ring,
     steps: jax.Array,
-    sources: Callable[[jax.Array], Callable[[str], Ref]],
+    sources: Callable[[jax.Array], Source],
     compute: Callable[[jax.Array], None],
 ) -> None:
-    """Run `compute(worker)` on each of `workers` warpgroups, while one more fills the rings.
+    """Run `compute(worker)` on each of `workers` warpgroups, while one more fills the ring."""
 
-    At each step it fills them in order, each buffer from `sources(step)(its name)`.
-    """
+    def load() -> None:
+        pl.loop(0, steps)(lambda step: ring.fill(step, sources(step)))
+        ring.drain(steps)
+
+    split_roles(workers, load, compute)
+
+
+def split_roles(
+    workers: int,
+    load: Callable[[], None],
+    compute: Callable[[jax.Array], None],
+    *,
+    loader_registers: int = 24,
+) -> None:
+    """Run `compute(worker)` on each of `workers` warpgroups, and `load()` on one more."""
     warpgroup = index_along("warpgroup")
-    # Three warpgroups start with 168 registers a thread, and 240 + 240 + 24 is the same total.
-    trade_registers = workers == 2
+    trade_registers = workers == 2  # Three warpgroups start with 168 a thread.
 
     @pl.when(warpgroup < workers)
     def _() -> None:
         if trade_registers:
-            plgpu.set_max_registers(240, action="increase")
+            plgpu.set_max_registers((3 * 168 - loader_registers) // 2, action="increase")
         compute(warpgroup)
 
     @pl.when(warpgroup == workers)
     def _() -> None:
         if trade_registers:
-            plgpu.set_max_registers(24, action="decrease")
-
-        @pl.loop(0, steps)
-        def _(step: jax.Array) -> None:
-            source = sources(step)
-            for ring in rings:
-                ring.fill(step, source)
-
-        if is_interpreting():
-            for ring in rings:
-                ring.drain(steps)
+            plgpu.set_max_registers(loader_registers, action="decrease")
+        load()

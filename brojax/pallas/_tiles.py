@@ -4,8 +4,8 @@ A register tile is [64·m, 8·n], in the layout of a wgmma's result. A vector ha
 row of a tile or one for each column, and cannot change from one kind to the other.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,18 @@ def span(index: jax.Array, size: int) -> pl.Slice:
     return pl.ds(index * size, size)
 
 
-def matmul(
+class Pending(NamedTuple):
+    """The sums of a wgmma that may be in flight. Only `finish` may read them."""
+
+    registers: jax.Array
+
+
+def matmul(a: jax.Array | Ref, b: Ref, **options: Any) -> jax.Array:
+    """`start` a product, and wait for it. No wgmma is in flight on return."""
+    return finish(start(a, b, **options))
+
+
+def start(
     a: jax.Array | Ref,
     b: Ref,
     *,
@@ -44,33 +55,38 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     only_copied: bool = False,
-    once_started: Callable[[], None] = lambda: None,
-) -> jax.Array:
-    """`add_to + a @ b` in float32. No wgmma is in flight on return.
+) -> Pending:
+    """Start `add_to + a @ b` in float32. Its operands have to stay as they are until `finish`.
 
     `b` is in shared memory, and so is `a` if it is transposed. A wgmma sees stores from registers
     only after a fence, which `only_copied` leaves out: pass it if TMA alone wrote the operands.
-    `once_started` runs while the wgmma is in flight, and must leave the operands alone.
     """
-    if add_to is None:
-        add_to = full((a.shape[transpose_a], b.shape[not transpose_b]), 0.0)
     if is_interpreting():  # Plain reads, because the race detector cannot see a wgmma's.
-        once_started()
-        a, b = a[...], b[...]
-        contracted = ((int(not transpose_a),), (int(transpose_b),))
-        product = lax.dot_general(a, b, (contracted, ((), ())), preferred_element_type=jnp.float32)
+        contracted = ((int(not transpose_a),), (int(transpose_b),)), ((), ())
+        product = lax.dot_general(a[...], b[...], contracted, preferred_element_type=jnp.float32)
         plgpu.commit_smem()  # Orders the reads before later copies, as a wgmma's wait does.
-        return add_to + product
+        return Pending(product if add_to is None else add_to + product)
     if not only_copied:
         plgpu.commit_smem()
     a = a.transpose((1, 0)) if transpose_a else a
     b = b.transpose((1, 0)) if transpose_b else b
 
-    def accumulate(total: Ref) -> None:
+    def accumulate(total: Ref) -> jax.Array:
+        if add_to is not None:
+            total[...] = add_to
         plgpu.wgmma(total, a, b)
-        once_started()
+        return plgpu.wgmma_accumulator_load(total, wait_n=None)
 
-    return pl.run_state(accumulate)(plgpu.ACC.init(add_to))
+    return Pending(pl.run_scoped(accumulate, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32)))
+
+
+def finish(pending: Any, *, leaving: int = 0) -> Any:
+    """The sums of a pytree of products. The last `leaving` that were started stay in flight."""
+    sums = jax.tree.map(lambda x: x.registers, pending, is_leaf=lambda x: isinstance(x, Pending))
+    if is_interpreting():
+        return sums
+    plgpu.wgmma_wait(leaving)
+    return lax.optimization_barrier(sums)  # Or the compiler may read them before the wait.
 
 
 def full(
@@ -133,11 +149,12 @@ def start_store(value: jax.Array, staging: Ref, destination: Ref) -> None:
 def store(value: jax.Array, staging: Ref, destination: Ref) -> None:
     """Write registers to global memory through `staging`, which is free again on return."""
     store_all((value, staging, destination))
+    plgpu.wait_smem_to_gmem(0)
 
 
 def store_all(*stores: tuple[jax.Array, Ref, Ref]) -> None:
-    """`store` several values at once, each through a buffer of its own."""
+    """`store` values, each through a buffer of its own. The kernel has to wait for them to land."""
     for value, staging, _ in stores:
         staging[...] = value.astype(staging.dtype)
     send(*((staging, destination) for _, staging, destination in stores))
-    plgpu.wait_smem_to_gmem(0)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)

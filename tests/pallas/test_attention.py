@@ -163,7 +163,6 @@ def test_vmap(way):
         ((1, 8, 8, 1, 1, 64), {"dtype": jnp.float32}, "bfloat16 or float16, and q is float32"),
         ((1, 8, 0, 1, 1, 64), {}, "no empty operand"),
         ((1, 8, 8, 1, 1, 257), {}, "head sizes up to 256, and q's is 257"),
-        ((65536, 1, 8, 1, 1, 64), {}, "up to 65535"),
         ((1, 8, 8, 1, 1, 64), {"grid": (2, 4), "softcap": 1.0}, "no softcap or dense bias"),
         ((1, 8, 161, 1, 1, 80), {"grid": (1, 161)}, "up to 160 rows plus columns"),
     ],

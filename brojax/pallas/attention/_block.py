@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from brojax.pallas import _tiles
-from brojax.pallas._tiles import Ref
+from brojax.pallas._tiles import Pending, Ref
 from brojax.pallas.attention._problem import Problem
 
 
@@ -48,41 +47,53 @@ class Block:
         rows, columns = self._oriented(self.queries, self.keys)
         return int(rows.size), int(columns.size)
 
-    def scores(
-        self, tiles: dict[str, Ref], once_started: Callable[[], None] = lambda: None
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """The unmasked scores over `score_unit`, and the softcap's slope if there is one."""
-        problem, slope = self.problem, None
-        if problem.grid_bias is not None:
-            scores = self._product(tiles["q"], tiles["k"]) * problem.scale
-            grid = (tiles["grid_bias"], tiles["grid_cells"])
-            return self._product(*grid, add_to=scores, once_started=once_started), None
-        scores = self._product(tiles["q"], tiles["k"], once_started=once_started)
+    def start_scores(self, tiles: dict[str, Ref]) -> Pending:
+        """The one product that it leaves in flight, which `scores` takes once it is finished."""
+        product = self._start(tiles["q"], tiles["k"])
+        if self.problem.grid_bias is None:
+            return product
+        scaled = _tiles.finish(product) * self.problem.scale
+        return self._start(tiles["grid_bias"], tiles["grid_cells"], add_to=scaled)
+
+    def scores(self, product: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """The scores over `score_unit`, -inf where hidden, and a softcap's slope."""
+        problem, scores, slope = self.problem, product, None
         if problem.softcap is not None:
             capped = jnp.tanh(scores * (problem.scale / problem.softcap))
             scores, slope = capped * problem.softcap, 1 - capped * capped
-        elif score_unit(problem) != problem.scale:
+        elif problem.grid_bias is None and score_unit(problem) != problem.scale:
             scores *= problem.scale
-        return scores if problem.bias is None else scores + self._bias(), slope
+        if problem.bias is not None:
+            scores += self._bias()
 
-    def centred_weight_gradients(self, tiles: dict[str, Ref]) -> jax.Array:
-        """`dP − Σ P·dP`, with `dP = g vᵀ`. Times P, this is the gradient of the scores."""
-        return self._product(tiles["g"], tiles["v"]) - self.per_query(tiles["delta"])
+        def hidden() -> jax.Array:
+            return jnp.where(self._visible(), scores, -jnp.inf)
+
+        return lax.cond(self.needs_mask, hidden, lambda: scores), slope
 
     def weights(self, tiles: dict[str, Ref], scores: jax.Array) -> jax.Array:
-        """P, from masked scores and the forward's log-sum-exp."""
+        """P, from the scores and the forward's log-sum-exp."""
         lse = self.per_query(tiles["lse"]) * (1 / score_unit(self.problem))
         return exp_difference(self.problem, scores, lse)
 
-    def mask(self, scores: jax.Array, *gradients: jax.Array) -> tuple[jax.Array, ...]:
-        """Where a key is hidden, -inf for the score and 0 for gradients, which may overflow."""
+    def start_weight_gradients(self, tiles: dict[str, Ref]) -> Pending:
+        """`dP = g vᵀ`."""
+        return self._start(tiles["g"], tiles["v"])
 
-        def hide(scores: jax.Array, *gradients: jax.Array) -> tuple[jax.Array, ...]:
-            visible = self._visible()
-            zeroed = (jnp.where(visible, gradient, 0.0) for gradient in gradients)
-            return jnp.where(visible, scores, -jnp.inf), *zeroed
+    def score_gradients(
+        self, tiles: dict[str, Ref], weights: jax.Array, dweights: Pending, slope: jax.Array | None
+    ) -> jax.Array:
+        """`dS = P·(dP − Σ P·dP)`, and 0 where a key is hidden, since dP may overflow there."""
 
-        return lax.cond(self.needs_mask, hide, lambda *tiles: tiles, scores, *gradients)
+        def finished(*, masked: bool) -> jax.Array:
+            ds = weights * (_tiles.finish(dweights) - self.per_query(tiles["delta"]))
+            ds = ds if slope is None else ds * slope
+            return jnp.where(weights == 0, 0.0, ds) if masked else ds
+
+        # With the wait inside the branches, ptxas cannot move it before the exponentials.
+        return lax.cond(
+            self.needs_mask, lambda: finished(masked=True), lambda: finished(masked=False)
+        )
 
     def per_query(self, ref: Ref) -> jax.Array:
         return self._spread(ref, along_rows=not self.transposed)
@@ -119,9 +130,9 @@ class Block:
             return _tiles.per_row(_tiles.load(ref, _tiles.PER_ROW), self.shape)
         return _tiles.per_column(_tiles.load(ref, _tiles.PER_COLUMN), self.shape)
 
-    def _product(self, of_queries: Ref, of_keys: Ref, **options: Ref) -> jax.Array:
+    def _start(self, of_queries: Ref, of_keys: Ref, **options: Ref) -> Pending:
         rows, columns = self._oriented(of_queries, of_keys)
-        return _tiles.matmul(rows, columns, transpose_b=True, only_copied=True, **options)
+        return _tiles.start(rows, columns, transpose_b=True, only_copied=True, **options)
 
     def _oriented(self, of_queries: Ref, of_keys: Ref) -> tuple[Ref, Ref]:
         return (of_keys, of_queries) if self.transposed else (of_queries, of_keys)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from brojax.pallas import _tiles
-from brojax.pallas._launch import index_along, launch
-from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._tiles import Ref, span
+from brojax.pallas._launch import index_along, launch, unravel
+from brojax.pallas._pipeline import Ring, Source, specialise
+from brojax.pallas._tiles import span
 from brojax.pallas.attention._block import Block
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
@@ -54,25 +53,23 @@ def _kernel(
     problem, schedule = inputs
     ring, staging = scratch
     schedule = schedule.read(index_along("block"))
-    ours = _unravel(index_along("block"), kept)
+    ours = unravel(index_along("block"), kept)
 
     def block_at(step: jax.Array) -> Block:
-        offsets = _unravel(schedule.block(step), summed)
+        offsets = unravel(schedule.block(step), summed)
         batch, head, i, j = (at + offset for at, offset in zip(ours, offsets, strict=True))
         return Block(problem, batch, head, span(i, ROWS), span(j, ROWS), step < schedule.masked)
 
-    def sources(step: jax.Array) -> Callable[[str], Ref]:
+    def sources(step: jax.Array) -> Source:
         block = block_at(step)
         spans = {"k": block.keys, "v": block.keys}
-        return lambda name: problem.tile(
-            name, block.batch, block.head, spans.get(name, block.queries)
-        )
+        return lambda n: problem.source(block.batch, block.head, spans.get(n, block.queries))(n)
 
     def visit(step: jax.Array, total: jax.Array) -> jax.Array:
         block, tiles = block_at(step), ring.wait(step)
-        centred = block.centred_weight_gradients(tiles)
-        scores, centred = block.mask(block.scores(tiles)[0], centred)
-        total += block.weights(tiles, scores) * centred
+        product, dweights = block.start_scores(tiles), block.start_weight_gradients(tiles)
+        scores, _ = block.scores(_tiles.finish(product, leaving=1))
+        total += block.score_gradients(tiles, block.weights(tiles, scores), dweights, None)
         ring.release(step, after_loads=True)
         return total
 
@@ -81,12 +78,4 @@ def _kernel(
         batch, head, i, j = ours
         _tiles.store(total, staging, output.at[batch, head, span(i, ROWS), span(j, ROWS)])
 
-    specialise(1, (ring,), schedule.count, sources, compute)
-
-
-def _unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
-    strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return [
-        lax.rem(lax.div(index, jnp.int32(stride)), jnp.int32(size))
-        for stride, size in zip(strides, shape, strict=True)
-    ]
+    specialise(1, ring, schedule.count, sources, compute)

@@ -42,10 +42,9 @@ def decode(
         rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring, span
     )
 
-    keys = problem.tiling.decode_keys
-    splits = cache_splits(pl.cdiv(k.shape[1], keys), batch * key_heads, problem.card)
-    slots = 3 if size <= 128 else 2
-    out, lse = attend(problem, "attention_decode", keys=keys, workers=1, slots=slots, splits=splits, decoded=length)
+    steps = pl.cdiv(k.shape[1], problem.tiling("attention_decode").size)
+    splits = cache_splits(steps, batch * key_heads, problem.card)
+    out, lse = attend(problem, "attention_decode", workers=1, splits=splits, decoded=length)
     out = out[:, : group * length, :, :size].reshape(batch, splits, group, length, key_heads, size)
     out = out.transpose(1, 0, 3, 4, 2, 5).reshape(splits, *q.shape)
     lse = lse[..., : group * length].reshape(batch, splits, heads, length).swapaxes(0, 1)

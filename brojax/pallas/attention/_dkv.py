@@ -11,14 +11,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from brojax.pallas import _tiles
-from brojax.pallas._launch import index_along, launch
-from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._tiles import Ref, span
+from brojax.pallas._launch import launch
+from brojax.pallas._pipeline import Ring
+from brojax.pallas._tiles import Pending, Ref, span
 from brojax.pallas.attention import _limits
 from brojax.pallas.attention._block import Block
+from brojax.pallas.attention._jobs import Job, Jobs
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
-from brojax.pallas.attention._schedule import Schedule, classify, grid
+from brojax.pallas.attention._schedule import Schedule, classify
 
 
 def key_gradients(problem: Problem) -> dict[str, jax.Array]:
@@ -32,28 +33,28 @@ def key_gradients(problem: Problem) -> dict[str, jax.Array]:
 
 def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
     batch, length, key_heads, size = problem.k.shape
-    queries = problem.tiling.dkv_queries
+    tile = problem.tiling("attention_dkv")
     parts = _limits.parts_of_a_group(problem.group, length, batch * key_heads, problem.card)
     workers = _limits.workers(length, batch * key_heads * parts, problem.card)
-    schedule = Schedule.along_last_axis(classify(problem, queries, workers * ROWS).mT)
+    schedule = Schedule.along_last_axis(classify(problem, tile.size, workers * ROWS).mT)
     output = jax.ShapeDtypeStruct((batch, length, key_heads * parts, size), problem.k.dtype)
-    owned, streamed = (("v",), ("delta",)) if "k" in wanted else ((), ())
-    scratch = (
-        Ring.scratch(1, **problem.buffers(workers, ROWS, "k", "grid_cells", *owned)),
-        Ring.scratch(workers, **problem.buffers(2, queries, "q", "grid_bias", "lse")),
-        Ring.scratch(
-            workers, **problem.buffers(1 if wanted == "k" else 2, queries, "g", *streamed)
-        ),
+    owned, cotangents = (("v",), ("delta",)) if "k" in wanted else ((), ())
+    jobs, rings = Jobs.plan(
+        problem,
+        (batch, key_heads * parts, schedule.count.shape[1]),
+        workers,
+        tile,
+        ("k", "grid_cells", *owned),
+        (("q", "grid_bias", "lse"), ("g", *cotangents)),
     )
     gradients = launch(
-        functools.partial(_kernel, heads=problem.group // parts, workers=workers),
+        functools.partial(_kernel, jobs=jobs, queries=tile.size, heads=problem.group // parts),
         (problem, schedule),
         dict.fromkeys(wanted, output),
-        scratch,
+        rings,
         name=f"attention_d{wanted}",
-        grid=grid(batch, key_heads * parts, schedule.count.shape[1], streamed=problem.q),
-        warpgroups=workers + 1,
         cost=problem.cost(products=1 + len(wanted) + ("k" in wanted)),
+        **jobs.grid,
     )
     if parts == 1:
         return gradients
@@ -61,62 +62,82 @@ def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
     return {name: x.reshape(shape).sum(3, jnp.float32) for name, x in gradients.items()}
 
 
-def _kernel(inputs: Any, outputs: Any, scratch: Any, *, heads: int, workers: int) -> None:
+def _kernel(inputs: Any, outputs: Any, rings: Any, *, jobs: Jobs, queries: int, heads: int) -> None:
     problem, schedule = inputs
-    owned, query_ring, cotangent_ring = scratch
-    batch, part, key_block = index_along("batch"), index_along("head"), index_along("block")
-    schedule = schedule.read(batch, key_block)
-    steps = heads * schedule.count
 
-    def place(step: jax.Array) -> tuple[jax.Array, pl.Slice, jax.Array]:
-        """A step's query head and queries, and whether it needs a mask."""
-        visit, head = lax.div(step, jnp.int32(heads)), lax.rem(step, jnp.int32(heads))
-        queries = span(schedule.block(visit), problem.tiling.dkv_queries)
-        return part * heads + head, queries, visit < schedule.masked
+    def job_at(batch: jax.Array, head: jax.Array, tile: jax.Array) -> Job:
+        """`head` is a part of a group."""
+        visits = schedule.read(batch, tile)
 
-    def sources(step: jax.Array) -> Callable[[str], Ref]:
-        head, queries, _ = place(step)
-        return functools.partial(problem.tile, batch=batch, head=head, span=queries)
+        def keys(worker: Any) -> pl.Slice:
+            return span(tile * jobs.workers + worker, ROWS)
 
-    def compute(worker: jax.Array) -> None:
-        keys = span(key_block * workers + worker, ROWS)
-        owned.fill(worker, lambda name: problem.tile(name, batch, part * heads, keys))
-        ours = owned.wait(worker)
+        def place(step: jax.Array) -> tuple[jax.Array, pl.Slice]:
+            """A step's query head and queries."""
+            visit, within = lax.div(step, jnp.int32(heads)), lax.rem(step, jnp.int32(heads))
+            return head * heads + within, span(visits.block(visit), queries)
 
-        def visit(step: jax.Array, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
-            head, queries, needs_mask = place(step)
-            block = Block(problem, batch, head, queries, keys, needs_mask, transposed=True)
-            tiles = owned.tiles(worker) | cotangent_ring.wait(step)
-            centred = [block.centred_weight_gradients(tiles)] if "k" in sums else []
-            if "v" not in sums:
-                cotangent_ring.release(step, after_loads=True)
-            tiles |= query_ring.wait(step)
-            scores, slope = block.scores(tiles)
-            scores, *centred = block.mask(
-                scores, *(x if slope is None else x * slope for x in centred)
+        def work(worker: jax.Array, owned: Callable[[], dict[str, Ref]], *rings: Ring) -> None:
+            def block_at(step: jax.Array) -> Block:
+                masked = step < heads * visits.masked
+                return Block(problem, batch, *place(step), keys(worker), masked, transposed=True)
+
+            sums, ours = _sums([*outputs], block_at, heads * visits.count, owned, *rings), owned()
+            if "k" in sums:
+                sums["k"] *= problem.scale
+            _tiles.store_all(
+                *(
+                    (total, ours.get(name, ours["k"]), outputs[name].at[batch, keys(worker), head])
+                    for name, total in sums.items()
+                )
             )
-            weights = block.weights(tiles, scores)
-            ds = [(weights * x).astype(problem.q.dtype) for x in centred]
-            new = {}
-            if "v" in sums:  # dv = Pᵀ g
-                weights = weights.astype(problem.q.dtype)
-                new["v"] = _tiles.matmul(weights, tiles["g"], add_to=sums["v"], only_copied=True)
-            if "k" in sums:  # dk = scale·dSᵀ q
-                new["k"] = _tiles.matmul(ds[0], tiles["q"], add_to=sums["k"], only_copied=True)
-            query_ring.release(step, after_loads=True)
-            if "v" in sums:
-                cotangent_ring.release(step)  # The one fence serves both rings.
-            return new
 
-        zeros = {name: _tiles.full(ours["k"].shape, 0.0) for name in outputs}
-        sums = lax.fori_loop(0, steps, visit, zeros)
-        if "k" in sums:
-            sums["k"] *= problem.scale
-        _tiles.store_all(
-            *(
-                (total, ours.get(name, ours["k"]), outputs[name].at[batch, keys, part])
-                for name, total in sums.items()
-            )
+        return Job(
+            heads * visits.count,
+            lambda worker: problem.source(batch, head * heads, keys(worker)),
+            lambda step: problem.source(batch, *place(step)),
+            work,
         )
 
-    specialise(workers, (cotangent_ring, query_ring), steps, sources, compute)
+    jobs.run(rings, job_at)
+
+
+def _sums(
+    wanted: list[str],
+    block_at: Callable[[jax.Array], Block],
+    steps: jax.Array,
+    owned: Callable[[], dict[str, Ref]],
+    query_ring: Ring,
+    cotangent_ring: Ring,
+) -> dict[str, jax.Array]:
+    """A step's sums stay in flight into the next step, and dP during the exponentials."""
+
+    def release_before(step: jax.Array) -> None:
+        query_ring.release_before(step, after_loads=True)
+        if "v" in wanted:
+            cotangent_ring.release_before(step)  # The one fence serves both rings.
+
+    def visit(step: jax.Array, pending: dict[str, Pending]) -> dict[str, Pending]:
+        block, tiles = block_at(step), owned() | query_ring.wait(step)
+        product = block.start_scores(tiles)
+        sums = _tiles.finish(pending, leaving=1)
+        release_before(step)
+        tiles |= cotangent_ring.wait(step)
+        dweights = block.start_weight_gradients(tiles) if "k" in wanted else None
+        scores, slope = block.scores(_tiles.finish(product, leaving=int("k" in wanted)))
+        weights = block.weights(tiles, scores)
+        factors = {"v": (weights, tiles["g"])}  # dv = Pᵀ g, and dk = scale·dSᵀ q.
+        if dweights is not None:
+            factors["k"] = block.score_gradients(tiles, weights, dweights, slope), tiles["q"]
+        if "v" not in wanted:
+            cotangent_ring.release(step, after_loads=True)
+        factors = {name: (a.astype(b.dtype), b) for name, (a, b) in factors.items()}
+        return {
+            name: _tiles.start(*factors[name], add_to=total, only_copied=True)
+            for name, total in sums.items()
+        }
+
+    zeros = dict.fromkeys(wanted, Pending(_tiles.full(owned()["k"].shape, 0.0)))
+    sums = _tiles.finish(lax.fori_loop(0, steps, visit, zeros))
+    release_before(steps)
+    return sums

@@ -1,5 +1,6 @@
 """The gradients of q and of the grid bias: workers own queries, and keys stream past them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from brojax.pallas import _tiles
-from brojax.pallas._launch import index_along, launch
-from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._tiles import Ref, span
+from brojax.pallas._launch import launch
+from brojax.pallas._pipeline import Ring
+from brojax.pallas._tiles import Pending, Ref, span
 from brojax.pallas.attention._block import Block
+from brojax.pallas.attention._jobs import Job, Jobs
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
-from brojax.pallas.attention._schedule import Schedule, classify, grid
+from brojax.pallas.attention._schedule import Schedule, classify
 
 # Each gradient is dS times the tile that its operand was multiplied by.
 _PARTNERS = {"q": "k", "grid_bias": "grid_cells"}
@@ -23,71 +25,82 @@ _PARTNERS = {"q": "k", "grid_bias": "grid_cells"}
 
 def query_gradients(problem: Problem) -> dict[str, jax.Array]:
     """Padded gradients, by their operands' names."""
-    batch, _, heads, size = problem.q.shape
-    keys, workers = problem.tiling.dq_keys, problem.query_workers
-    schedule = Schedule.along_last_axis(classify(problem, workers * ROWS, keys))
+    tile, workers = problem.tiling("attention_dq"), problem.query_workers
+    schedule = Schedule.along_last_axis(classify(problem, workers * ROWS, tile.size))
     outputs = {
         name: jax.ShapeDtypeStruct(x.shape, x.dtype)
         for name in _PARTNERS
         if (x := getattr(problem, name)) is not None
     }
-    scratch = (
-        Ring.scratch(1, **problem.buffers(workers, ROWS, "q", "grid_bias", "g", "lse", "delta")),
-        Ring.scratch(workers, **problem.buffers(2, keys, "k", "grid_cells")),
-        Ring.scratch(workers, **problem.buffers(2 if size <= 128 else 1, keys, "v")),
-    )
+    shape = len(problem.q), problem.q.shape[2], schedule.count.shape[1]
+    owned, streamed = ("q", "grid_bias", "g", "lse", "delta"), (("k", "grid_cells"), ("v",))
+    jobs, rings = Jobs.plan(problem, shape, workers, tile, owned, streamed)
     return launch(
-        _kernel,
+        functools.partial(_kernel, jobs=jobs, keys=tile.size),
         (problem, schedule),
         outputs,
-        scratch,
+        rings,
         name="attention_dq",
-        grid=grid(batch, heads, schedule.count.shape[1], streamed=problem.k),
-        warpgroups=workers + 1,
         cost=problem.cost(products=3),
+        **jobs.grid,
     )
 
 
-def _kernel(inputs: Any, outputs: Any, scratch: Any) -> None:
+def _kernel(inputs: Any, outputs: Any, rings: Any, *, jobs: Jobs, keys: int) -> None:
     problem, schedule = inputs
-    owned, key_ring, value_ring = scratch
-    batch, head, workers = index_along("batch"), index_along("head"), problem.query_workers
-    query_block = schedule.count.shape[1] - 1 - index_along("block")
-    schedule = schedule.read(batch, query_block)
 
-    def keys_at(step: jax.Array) -> pl.Slice:
-        return span(schedule.block(step), problem.tiling.dq_keys)
+    def job_at(batch: jax.Array, head: jax.Array, tile: jax.Array) -> Job:
+        tile = schedule.count.shape[1] - 1 - tile
+        visits = schedule.read(batch, tile)
 
-    def sources(step: jax.Array) -> Callable[[str], Ref]:
-        return functools.partial(problem.tile, batch=batch, head=head, span=keys_at(step))
+        def queries(worker: Any) -> pl.Slice:
+            return span(tile * jobs.workers + worker, ROWS)
 
-    def compute(worker: jax.Array) -> None:
-        queries = span(query_block * workers + worker, ROWS)
-        owned.fill(worker, lambda name: problem.tile(name, batch, head, queries))
-        ours = owned.wait(worker)
+        def work(worker: jax.Array, owned: Callable[[], dict[str, Ref]], *rings: Ring) -> None:
+            def block_at(step: jax.Array) -> Block:
+                spans = queries(worker), span(visits.block(step), keys)
+                return Block(problem, batch, head, *spans, step < visits.masked)
 
-        def visit(step: jax.Array, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
-            block = Block(problem, batch, head, queries, keys_at(step), step < schedule.masked)
-            tiles = owned.tiles(worker) | value_ring.wait(step)
-            centred = block.centred_weight_gradients(tiles)
-            value_ring.release(step)
-            tiles |= key_ring.wait(step)
-            scores, slope = block.scores(tiles)
-            scores, centred = block.mask(scores, centred if slope is None else centred * slope)
-            ds = (block.weights(tiles, scores) * centred).astype(problem.q.dtype)
-            sums = {
-                name: _tiles.matmul(ds, tiles[_PARTNERS[name]], add_to=total, only_copied=True)
-                for name, total in sums.items()
-            }
-            key_ring.release(step)
-            return sums
+            sums, ours = _sums(block_at, visits.count, owned, *rings), owned()
+            sums["q"] *= problem.scale
+            into = dataclasses.replace(problem, **outputs).source(batch, head, queries(worker))
+            _tiles.store_all(*((total, ours[name], into(name)) for name, total in sums.items()))
 
-        zeros = {name: _tiles.full(ours[name].shape, 0.0) for name in outputs}
-        sums = lax.fori_loop(0, schedule.count, visit, zeros)
-        stores = [(sums["q"] * problem.scale, ours["q"], outputs["q"].at[batch, queries, head])]
-        if "grid_bias" in sums:
-            destination = outputs["grid_bias"].at[batch, head, queries]
-            stores.append((sums["grid_bias"], ours["grid_bias"], destination))
-        _tiles.store_all(*stores)
+        return Job(
+            visits.count,
+            lambda worker: problem.source(batch, head, queries(worker)),
+            lambda step: problem.source(batch, head, span(visits.block(step), keys)),
+            work,
+        )
 
-    specialise(workers, (value_ring, key_ring), schedule.count, sources, compute)
+    jobs.run(rings, job_at)
+
+
+def _sums(
+    block_at: Callable[[jax.Array], Block],
+    steps: jax.Array,
+    owned: Callable[[], dict[str, Ref]],
+    key_ring: Ring,
+    value_ring: Ring,
+) -> dict[str, jax.Array]:
+    """A step's sums stay in flight into the next step, and dP during the exponentials."""
+
+    def visit(step: jax.Array, pending: dict[str, Pending]) -> dict[str, Pending]:
+        block, tiles = block_at(step), owned() | key_ring.wait(step)
+        product = block.start_scores(tiles)
+        sums = _tiles.finish(pending, leaving=1)
+        key_ring.release_before(step)
+        dweights = block.start_weight_gradients(tiles | value_ring.wait(step))
+        scores, slope = block.scores(_tiles.finish(product, leaving=1))
+        ds = block.score_gradients(tiles, block.weights(tiles, scores), dweights, slope)
+        value_ring.release(step)
+        ds = ds.astype(tiles["q"].dtype)
+        return {
+            name: _tiles.start(ds, tiles[_PARTNERS[name]], add_to=total, only_copied=True)
+            for name, total in sums.items()
+        }
+
+    zeros = {n: Pending(_tiles.full(x.shape, 0.0)) for n, x in owned().items() if n in _PARTNERS}
+    sums = _tiles.finish(lax.fori_loop(0, steps, visit, zeros))
+    key_ring.release_before(steps)
+    return sums

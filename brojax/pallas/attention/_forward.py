@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,15 @@ from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring, Visibility
 from brojax.pallas import _tiles
-from brojax.pallas._launch import index_along, launch
+from brojax.pallas._launch import launch, unravel
 from brojax.pallas._padding import crop
-from brojax.pallas._pipeline import Ring, specialise
-from brojax.pallas._tiles import Ref, span
+from brojax.pallas._pipeline import Ring
+from brojax.pallas._tiles import Pending, Ref, span
 from brojax.pallas.attention._block import Block, exp_difference, score_unit
+from brojax.pallas.attention._jobs import Job, Jobs
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem, prepare
-from brojax.pallas.attention._schedule import Schedule, classify, grid, stretch
+from brojax.pallas.attention._schedule import Schedule, classify, stretch
 
 
 # Under jit, a model's layers share one trace of the kernel, and one lowering.
@@ -37,134 +38,163 @@ def forward(
 ) -> tuple[Float[Array, "B T H D"], Float[Array, "B H T"]]:
     """The output and the scores' log-sum-exp. Both are 0 for a query that sees nothing."""
     problem = prepare(q, k, v, visibility, scoring, span)
-    keys, workers = problem.tiling.forward_keys, problem.query_workers
-    out, lse = attend(problem, "attention_forward", keys=keys, workers=workers)
+    out, lse = attend(problem, "attention_forward", workers=problem.query_workers)
     return crop(out, q), jnp.where(lse == -jnp.inf, 0, lse)[..., : q.shape[1]]
 
 
 def attend(
-    problem: Problem,
-    name: str,
-    *,
-    keys: int,
-    workers: int,
-    slots: int = 2,
-    splits: int = 1,
-    decoded: int = 0,
+    problem: Problem, name: str, *, workers: int, splits: int = 1, decoded: int = 0
 ) -> tuple[Float[Array, "parts T H D"], Float[Array, "parts H padded"]]:
     """The padded output and log-sum-exp (-inf if it sees nothing) of each split of the keys.
 
-    In decoding, the rows fit in one block, and repeat the bounds of the first `decoded`.
+    In decoding, the rows fit in one tile, and repeat the bounds of the first `decoded`.
     """
-    batch, length, heads, size = problem.q.shape
-    schedule = None if decoded else Schedule.along_last_axis(classify(problem, workers * ROWS, keys))
+    (batch, length, heads, size), tile = problem.q.shape, problem.tiling(name)
+    schedule = None
+    if not decoded:
+        schedule = Schedule.along_last_axis(classify(problem, workers * ROWS, tile.size))
     outputs = (
         jax.ShapeDtypeStruct((batch * splits, length, heads, size), problem.q.dtype),
         jax.ShapeDtypeStruct((batch * splits, heads, problem.first.shape[1]), jnp.float32),
     )
-    scratch = (
-        Ring.scratch(1, **problem.buffers(workers, ROWS, "q", "grid_bias")),
-        Ring.scratch(workers, **problem.buffers(slots, keys, "k", "grid_cells")),
-        Ring.scratch(workers, **problem.buffers(slots, keys, "v")),
-        plgpu.SMEM((workers, ROWS), jnp.float32),
-        plgpu.Barrier(num_barriers=2) if workers == 2 else None,
-    )
+    shape = batch * splits, heads, pl.cdiv(length, workers * ROWS)
+    streamed = ("k", "grid_cells"), ("v",)
+    jobs, rings = Jobs.plan(problem, shape, workers, tile, ("q", "grid_bias"), streamed)
+    turns = plgpu.Barrier(num_barriers=2) if workers == 2 else None
     return launch(
-        functools.partial(_kernel, keys=keys, workers=workers, splits=splits, decoded=decoded),
+        functools.partial(_kernel, jobs=jobs, keys=tile.size, splits=splits, decoded=decoded),
         (problem, schedule),
         outputs,
-        scratch,
+        (rings, plgpu.SMEM((workers, ROWS), jnp.float32), turns),
         name=name,
-        grid=grid(batch * splits, heads, pl.cdiv(length, workers * ROWS), streamed=problem.k),
-        warpgroups=workers + 1,
         cost=problem.cost(products=2),
+        **jobs.grid,
     )
 
 
 def _kernel(
-    inputs: Any, outputs: Any, scratch: Any, *, keys: int, workers: int, splits: int, decoded: int
+    inputs: Any, outputs: Any, scratch: Any, *, jobs: Jobs, keys: int, splits: int, decoded: int
 ) -> None:
-    problem, schedule = inputs
-    out_ref, lse_ref = outputs
-    owned, key_ring, value_ring, lse_staging, turn_barriers = scratch
-    row, head = index_along("batch"), index_along("head")
-    batch, split = lax.div(row, jnp.int32(splits)), lax.rem(row, jnp.int32(splits))
-    # Under a causal mask the last queries take longest, so they start first.
-    query_block = pl.cdiv(problem.q.shape[1], workers * ROWS) - 1 - index_along("block")
-    schedule = (
-        stretch(problem, batch, decoded, keys) if decoded else schedule.read(batch, query_block)
+    (problem, schedule), (out_ref, lse_ref) = inputs, outputs
+    rings, lse_staging, turn_barriers = scratch
+
+    def job_at(batch: jax.Array, head: jax.Array, tile: jax.Array) -> Job:
+        row, (batch, split) = batch, unravel(batch, (len(problem.q), splits))
+        # Under a causal mask the last queries take longest, so they start first.
+        tile = pl.cdiv(problem.q.shape[1], jobs.workers * ROWS) - 1 - tile
+        visits = stretch(problem, batch, decoded, keys) if decoded else schedule.read(batch, tile)
+        steps = lax.div(visits.count - split + splits - 1, jnp.int32(splits))
+
+        def queries(worker: Any) -> pl.Slice:
+            return span(tile * jobs.workers + worker, ROWS)
+
+        def keys_at(step: jax.Array) -> pl.Slice:
+            return span(visits.block(step * splits + split), keys)
+
+        def work(worker: jax.Array, owned: Callable[[], dict[str, Ref]], *rings: Ring) -> None:
+            def block_at(step: jax.Array) -> Block:
+                needs_mask = step * splits + split < visits.masked
+                return Block(problem, batch, head, queries(worker), keys_at(step), needs_mask)
+
+            turns = _Turns(turn_barriers, worker)
+            out, lse = _weighted_mean(problem, block_at, steps, owned, *rings, turns=turns)
+            _tiles.store_all(
+                (out, owned()["q"], out_ref.at[row, queries(worker), head]),
+                (lse, lse_staging.at[worker], lse_ref.at[row, head, queries(worker)]),
+            )
+
+        return Job(
+            steps,
+            lambda worker: problem.source(batch, head, queries(worker)),
+            lambda step: problem.source(batch, head, keys_at(step)),
+            work,
+        )
+
+    jobs.run(rings, job_at, lambda worker: _Turns(turn_barriers, worker))
+
+
+class _Softmax(NamedTuple):
+    """Weights are relative to the top score so far. When it rises, earlier sums shrink."""
+
+    weights: jax.Array
+    shrink: jax.Array
+    top: jax.Array
+    total: jax.Array
+
+
+def _weighted_mean(
+    problem: Problem,
+    block_at: Callable[[jax.Array], Block],
+    steps: jax.Array,
+    owned: Callable[[], dict[str, Ref]],
+    key_ring: Ring,
+    value_ring: Ring,
+    *,
+    turns: "_Turns",
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the log-sum-exp. One step's `P v` is in flight during the next's softmax."""
+
+    def start_scores(step: jax.Array) -> Pending:
+        tiles = owned() | key_ring.wait(step)
+        turns.take()
+        return block_at(step).start_scores(tiles)
+
+    def softmax(step: jax.Array, product: jax.Array, top: jax.Array, total: jax.Array) -> _Softmax:
+        key_ring.release(step)
+        scores, _ = block_at(step).scores(product)
+        new_top = jnp.maximum(top, scores.max(axis=1))
+        shift = jnp.where(new_top == -jnp.inf, 0.0, new_top)
+        # Subtracted first, so that it is exactly 1 while the top stays and no error builds up.
+        shrink = jnp.exp2((top - shift) * (score_unit(problem) * math.log2(math.e)))
+        weights = exp_difference(problem, scores, _tiles.per_row(shift, scores.shape))
+        return _Softmax(weights, shrink, new_top, total * shrink + weights.sum(axis=1))
+
+    def prepare_output(step: jax.Array, out: Pending, soft: _Softmax) -> Callable[[], Pending]:
+        earlier = _tiles.finish(out)
+        value_ring.release_before(step)
+        earlier *= _tiles.per_row(soft.shrink, earlier.shape)
+        weights = lax.optimization_barrier(soft.weights.astype(problem.v.dtype))
+        values = value_ring.wait(step)["v"]
+        return functools.partial(_tiles.start, weights, values, add_to=earlier, only_copied=True)
+
+    # The loop's edge lies between the softmax and the wait. Or ptxas would move the wait first.
+    def visit(step: jax.Array, carry: tuple[Pending, _Softmax]) -> tuple[Pending, _Softmax]:
+        start_output, (_, soft) = prepare_output(step - 1, *carry), carry
+        product, out = start_scores(step), start_output()
+        turns.hand_over()
+        return out, softmax(step, _tiles.finish(product, leaving=1), soft.top, soft.total)
+
+    def visit_all(zeros: jax.Array, top: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
+        product = start_scores(first := jnp.int32(0))
+        turns.hand_over()
+        soft = softmax(first, _tiles.finish(product), top, total)
+        pending, soft = lax.fori_loop(first + 1, steps, visit, (Pending(zeros), soft))
+        out = _tiles.finish(prepare_output(steps - 1, pending, soft)())
+        value_ring.release(steps - 1)
+        return out, soft.top, soft.total
+
+    out, top, total = lax.cond(
+        steps > 0,
+        visit_all,
+        lambda *nothing: nothing,
+        _tiles.full(owned()["q"].shape, 0.0),
+        _tiles.full((ROWS,), -jnp.inf, layout=_tiles.PER_ROW),
+        _tiles.full((ROWS,), 0.0, layout=_tiles.PER_ROW),
     )
-    steps = lax.div(schedule.count - split + splits - 1, jnp.int32(splits))
-
-    def keys_at(step: jax.Array) -> pl.Slice:
-        return span(schedule.block(step * splits + split), keys)
-
-    def sources(step: jax.Array) -> Callable[[str], Ref]:
-        return functools.partial(problem.tile, batch=batch, head=head, span=keys_at(step))
-
-    def compute(worker: jax.Array) -> None:
-        queries = span(query_block * workers + worker, ROWS)
-        owned.fill(worker, lambda name: problem.tile(name, batch, head, queries))
-        ours = owned.wait(worker)
-        turns = _Turns(turn_barriers, worker)
-
-        def visit(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            out, top, total = carry
-            needs_mask = step * splits + split < schedule.masked
-            block = Block(problem, batch, head, queries, keys_at(step), needs_mask)
-            scores, _ = block.scores(ours | key_ring.wait(step), once_started=turns.hand_over)
-            key_ring.release(step)
-            (scores,) = block.mask(scores)
-
-            # Weights are relative to the top score so far. When it rises, earlier sums shrink.
-            new_top = jnp.maximum(top, scores.max(axis=1))
-            shift = jnp.where(new_top == -jnp.inf, 0.0, new_top)
-            # Subtracted first, so that it is exactly 1 while the top stays and no error builds up.
-            shrink = jnp.exp2((top - shift) * (score_unit(problem) * math.log2(math.e)))
-            weights = exp_difference(problem, scores, _tiles.per_row(shift, scores.shape))
-            total = total * shrink + weights.sum(axis=1)
-            out *= _tiles.per_row(shrink, out.shape)
-            weights = weights.astype(problem.v.dtype)
-
-            values = value_ring.wait(step)["v"]
-            turns.take()
-            out = _tiles.matmul(weights, values, add_to=out, only_copied=True)
-            value_ring.release(step)
-            return out, new_top, total
-
-        start = (
-            _tiles.full(ours["q"].shape, 0.0),
-            _tiles.full((ROWS,), -jnp.inf, layout=_tiles.PER_ROW),
-            _tiles.full((ROWS,), 0.0, layout=_tiles.PER_ROW),
-        )
-        turns.begin()
-        out, top, total = lax.fori_loop(0, steps, visit, start)
-        turns.end()
-
-        total = jnp.where(total == 0, 1.0, total)
-        _tiles.store_all(
-            (out * _tiles.per_row(1 / total, out.shape), ours["q"], out_ref.at[row, queries, head]),
-            (
-                top * score_unit(problem) + jnp.log(total),
-                lse_staging.at[worker],
-                lse_ref.at[row, head, queries],
-            ),
-        )
-
-    specialise(workers, (key_ring, value_ring), steps, sources, compute)
+    total = jnp.where(total == 0, 1.0, total)
+    return out * _tiles.per_row(1 / total, out.shape), top * score_unit(problem) + jnp.log(total)
 
 
-class _Turns:
-    """Two workers take turns at the tensor cores, so that each one's softmax hides behind the
-    other's matmuls. A turn is one step's `P v` and the next step's `q kᵀ`. It guards no data.
+class _Turns(NamedTuple):
+    """Two workers take turns to start their wgmmas, so that each one's softmax hides behind the
+    other's products. It guards no data.
     """
 
-    def __init__(self, barriers: Ref | None, worker: jax.Array) -> None:
-        self.barriers, self.worker = barriers, worker
+    barriers: Ref | None
+    worker: jax.Array
 
-    def begin(self) -> None:
+    def __enter__(self) -> None:
         pl.when(self.worker == 1)(self.hand_over)
-        self.take()
 
     def take(self) -> None:
         if self.barriers is not None:
@@ -174,5 +204,5 @@ class _Turns:
         if self.barriers is not None:
             plgpu.barrier_arrive(self.barriers.at[1 - self.worker])
 
-    def end(self) -> None:
-        pl.when(self.worker == 0)(self.hand_over)
+    def __exit__(self, *_: object) -> None:
+        pl.when(self.worker == 0)(self.take)

@@ -1,42 +1,25 @@
 """The sizes that the kernels work in, and the calls that they cannot serve."""
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from brojax._attention_spec import Scoring, Visibility
 from brojax._target import Card
+from brojax.pallas._tile_table import Tile, tile_of
 
 ROWS = 64  # Of a wgmma, and so of the tile that a worker owns.
 MOST_WORKERS = 2  # Warpgroups that compute in one block.
+SHORT_ROW = 512  # Up to so many keys, a job is too short to hide the wait for its first tiles.
+_HEAD_SIZES = (64, 96, 128, 256)
 
 
-class Tiling(NamedTuple):
-    """How many keys or queries one step of each kernel takes."""
-
-    forward_keys: int
-    dq_keys: int
-    dkv_queries: int
-    decode_keys: int
-
-
-# By padded head size: the largest steps that fit in registers and shared memory.
-_TILINGS = {
-    64: Tiling(128, 128, 128, 128),
-    96: Tiling(128, 128, 64, 128),
-    128: Tiling(128, 128, 64, 128),
-    256: Tiling(64, 64, 64, 64),
-}
-
-
-def tiling(head_size: int, *, dense_bias: bool, grid_width: int) -> Tiling:
-    if dense_bias:
-        return Tiling(64, 64, 64, 64)
-    if grid_width:
-        return Tiling(128 if head_size < 128 and grid_width <= 128 else 64, 64, 64, 64)
-    return _TILINGS[head_size]
+def tile(kernel: str, head_size: int, *, dense_bias: bool, grid_width: int) -> Tile:
+    """The table's, unless a bias needs some of the registers."""
+    listed = tile_of(kernel, head_size)
+    has_room = kernel == "attention_forward" and head_size < 128 and grid_width <= 128
+    return listed._replace(size=64) if dense_bias or (grid_width and not has_room) else listed
 
 
 def workers(length: int, heads: int, card: Card) -> int:
@@ -61,7 +44,7 @@ def cache_splits(steps: int, key_heads: int, card: Card) -> int:
 
 
 def padded_head_size(size: int) -> int:
-    return min(padded for padded in _TILINGS if padded >= size)
+    return min(padded for padded in _HEAD_SIZES if padded >= size)
 
 
 def padded_grid_width(scoring: Scoring) -> int:
@@ -73,15 +56,13 @@ def padded_grid_width(scoring: Scoring) -> int:
 
 def obstacle(q: jax.Array, k: jax.Array, visibility: Visibility, scoring: Scoring) -> str | None:
     """Why `forward` and `backward` cannot serve this call, or None if they can."""
-    batch, _, heads, size = q.shape
+    size = q.shape[-1]
     if q.dtype not in (jnp.bfloat16, jnp.float16):
         return f"takes bfloat16 or float16, and q is {q.dtype}"
     if 0 in (*q.shape, *k.shape):
         return f"takes no empty operand, and q is {q.shape} and k is {k.shape}"
-    if size > max(_TILINGS):
-        return f"takes head sizes up to {max(_TILINGS)}, and q's is {size}"
-    if max(batch, heads) > 65535:
-        return f"takes a batch and heads of up to 65535, and q is {q.shape}"
+    if size > max(_HEAD_SIZES):
+        return f"takes head sizes up to {max(_HEAD_SIZES)}, and q's is {size}"
     if scoring.row_bias is None or scoring.column_bias is None:
         return None
     if scoring.softcap is not None or scoring.bias is not None:

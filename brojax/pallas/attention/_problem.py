@@ -1,6 +1,7 @@
 """One call's operands, padded and laid out as the kernels read them."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from brojax._target import Card
 from brojax.pallas._cards import kernel_card
 from brojax.pallas._launch import Cost
 from brojax.pallas._padding import pad
+from brojax.pallas._pipeline import Source
+from brojax.pallas._tile_table import Tile
 from brojax.pallas._tiles import Ref, tiled
 from brojax.pallas.attention import _limits
 
@@ -55,10 +58,11 @@ class Problem:
         batch, length, heads, _ = self.q.shape
         return _limits.workers(length, batch * heads, self.card)
 
-    @property
-    def tiling(self) -> _limits.Tiling:
+    def tiling(self, kernel: str) -> Tile:
         width = 0 if self.grid_bias is None else self.grid_bias.shape[-1]
-        return _limits.tiling(self.q.shape[-1], dense_bias=self.bias is not None, grid_width=width)
+        return _limits.tile(
+            kernel, self.q.shape[-1], dense_bias=self.bias is not None, grid_width=width
+        )
 
     def cost(self, products: int) -> Cost:
         """Of a kernel that does so many products the size of `q kᵀ`, on the visible scores."""
@@ -74,8 +78,11 @@ class Problem:
 
         return {name: buffer(x) for name in names if (x := getattr(self, name)) is not None}
 
-    def tile(self, name: str, batch: jax.Array, head: jax.Array, span: pl.Slice) -> Ref:
-        """Inside a kernel, the part of an operand that one query head reads for this span."""
+    def source(self, batch: jax.Array, head: jax.Array, span: pl.Slice) -> Source:
+        """Inside a kernel, the part of each operand that one query head reads for this span."""
+        return functools.partial(self._part, batch, head, span)
+
+    def _part(self, batch: jax.Array, head: jax.Array, span: pl.Slice, name: str) -> Ref:
         ref = getattr(self, name)
         if name == "grid_cells":
             return ref.at[span]

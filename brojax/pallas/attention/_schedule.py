@@ -86,15 +86,3 @@ def stretch(problem: Problem, batch: jax.Array, queries: int, keys: int) -> Visi
     start, end = (lax.div(key, jnp.int32(keys)) for key in (first, last + keys))
     count = jnp.maximum(end - start, 0)
     return Visits(lambda visit: start + visit, count, count)
-
-
-def grid(batch: int, heads: int, blocks: int, *, streamed: jax.Array) -> dict[str, int]:
-    """The order in which the card starts its blocks. Each streams two operands like `streamed`.
-
-    With heads changing fastest, the long blocks of causal attention all start before the short
-    ones. That pays only while every head's stream fits in the L2 cache. CUDA allows more
-    than 65535 only along the last axis.
-    """
-    if blocks <= 65535 and 2 * streamed.nbytes // len(streamed) <= 32 << 20:
-        return {"batch": batch, "block": blocks, "head": heads}
-    return {"batch": batch, "head": heads, "block": blocks}

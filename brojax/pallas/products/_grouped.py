@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from brojax.pallas._cards import kernel_card
 from brojax.pallas._padding import pad
-from brojax.pallas.products._limits import DEPTH, NARROW, WIDE
+from brojax.pallas.products._limits import DEPTH, NARROW, wide
 from brojax.pallas.products._stream import Operands, multiply
 
 
@@ -23,8 +23,9 @@ def grouped_product(
 ) -> Float[Array, "tiles rows N"]:
     """`x[i] @ w[groups[i]]`. The tiles after the first `filled` hold zeros."""
     (tiles, rows, _), width = x.shape, w.shape[2 - transposed]
-    jobs = tiles * pl.cdiv(width, WIDE.workers * WIDE.columns)
-    tiling = WIDE if jobs >= kernel_card().multiprocessors else NARROW
+    tiling = wide("grouped_product")
+    if tiles * pl.cdiv(width, tiling.workers * tiling.columns) < kernel_card().multiprocessors:
+        tiling = NARROW
     x, w = pad(x, {1: 8, 2: DEPTH}), pad(w, {1: DEPTH, 2: DEPTH})
     operands = Operands(x, w, groups, filled[None])
     out, _ = multiply(operands, tiling, name="grouped_product", transposed=transposed)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from brojax.pallas._tile_table import tile_of
+
 ROWS = 64  # Of a wgmma.
 MOST_ROWS = 128  # A worker sums this many rows of its columns, in 128 of its registers.
 DEPTH = 64  # Of one step along the summed axis: 128 bytes, which is the widest swizzle.
@@ -15,11 +17,15 @@ BAND = 16  # Tiles of rows that run side by side, and so share each read of a we
 class Tiling(NamedTuple):
     workers: int  # They share the rows, and each has columns of its own.
     columns: int
+    slots: int
     resident: int  # Blocks on one multiprocessor.
 
 
-WIDE = Tiling(workers=2, columns=128, resident=1)
-NARROW = Tiling(workers=1, columns=64, resident=2)  # So that a few tokens still fill the card.
+NARROW = Tiling(workers=1, columns=64, slots=8, resident=2)  # So that few tokens fill the card.
+
+
+def wide(kernel: str) -> Tiling:
+    return Tiling(2, *tile_of(kernel), resident=1)
 
 
 def rows_of_a_tile(run: float) -> int:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from brojax.pallas import _tiles
 from brojax.pallas._padding import pad
-from brojax.pallas.products._limits import DEPTH, MOST_ROWS, WIDE
+from brojax.pallas.products._limits import DEPTH, MOST_ROWS, wide
 from brojax.pallas.products._stream import Operands, multiply
 
 
@@ -25,7 +25,8 @@ def exponentiated_logits(
 
     The sums are taken before rounding. Where the last part reaches past V, it holds zeros.
     """
-    rows, words, columns = len(x), w.shape[1 - transposed], WIDE.columns
+    tiling = wide("loss_logits")
+    rows, words, columns = len(x), w.shape[1 - transposed], tiling.columns
     parts = pl.cdiv(words, columns)
     x, w = (
         pad(x, {0: MOST_ROWS, 1: DEPTH}),
@@ -49,7 +50,7 @@ def exponentiated_logits(
 
     weights, vectors = multiply(
         Operands(x, w, jnp.zeros(len(x), jnp.int32), jnp.full(1, len(x), jnp.int32)),
-        WIDE,
+        tiling,
         name="loss_logits",
         transposed=transposed,
         finish=finish,

@@ -5,7 +5,6 @@ stores its sums whenever a group ends. So nothing is added atomically, and nothi
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,9 +19,9 @@ from brojax.pallas import _tiles
 from brojax.pallas._cards import kernel_card
 from brojax.pallas._launch import Cost, index_along, launch
 from brojax.pallas._padding import pad
-from brojax.pallas._pipeline import Ring, slots_that_fit, specialise
+from brojax.pallas._pipeline import Ring, Source, slots_that_fit, specialise
 from brojax.pallas._tiles import Ref, span
-from brojax.pallas.products._limits import DEPTH, MOST_ROWS, ROWS, WIDE
+from brojax.pallas.products._limits import DEPTH, MOST_ROWS, ROWS, wide
 
 _ROUNDS = 8  # Blocks for each multiprocessor, so that a crowded group leaves few of them idle.
 
@@ -38,7 +37,7 @@ def grouped_outer(
     dtype: DTypeLike,
 ) -> Float[Array, "count K N"]:
     """The sum of `a[i].T @ b[i]` over each group's tiles, among the first `filled`."""
-    (workers, columns, _), card = WIDE, kernel_card()
+    (workers, columns, slots, _), card = wide("grouped_outer"), kernel_card()
     height, width, tiles = a.shape[2], b.shape[2], jnp.arange(len(a), dtype=jnp.int32)
     groups, order = lax.sort_key_val(jnp.where(tiles < filled, groups, count), tiles)
     starts = (groups[None] < jnp.arange(count + 1)[:, None]).sum(1, dtype=jnp.int32)
@@ -51,7 +50,7 @@ def grouped_outer(
         }
 
     staging = _tiles.tiled(workers, ROWS, columns, dtype=dtype)
-    slots = slots_that_fit(buffers(1), staging, card.shared_memory)
+    slots = min(slots, slots_that_fit(buffers(1), staging, card.shared_memory))
     down, across = pl.cdiv(height, MOST_ROWS), pl.cdiv(width, workers * columns)
     each = max(count * down * across // (_ROUNDS * card.multiprocessors), 1)
     out = launch(
@@ -78,7 +77,7 @@ def _kernel(inputs: Any, out: Ref, scratch: Any, *, each: int) -> None:
     def steps_before(group: Array) -> Array:
         return (starts[group] - origin) * per_tile
 
-    def sources(step: Array) -> Callable[[str], Ref]:
+    def sources(step: Array) -> Source:
         tile, rows = order[origin + lax.div(step, per_tile)], span(lax.rem(step, per_tile), DEPTH)
         return {
             "a": a.at[tile, rows, span(down, MOST_ROWS)],
@@ -104,4 +103,4 @@ def _kernel(inputs: Any, out: Ref, scratch: Any, *, each: int) -> None:
 
         plgpu.wait_smem_to_gmem(0)
 
-    specialise(workers, (ring,), steps_before(end), sources, compute)
+    specialise(workers, ring, steps_before(end), sources, compute)

@@ -19,8 +19,8 @@ from jaxtyping import Array, Float, Int
 from brojax.pallas import _tiles
 from brojax.pallas._cards import kernel_card
 from brojax.pallas._launch import Cost, index_along, launch, size_in_bytes
-from brojax.pallas._pipeline import Ring, slots_that_fit, specialise
-from brojax.pallas._tiles import Ref, span
+from brojax.pallas._pipeline import Ring, Source, slots_that_fit, specialise
+from brojax.pallas._tiles import span
 from brojax.pallas.products._limits import BAND, DEPTH, ROWS, Tiling
 
 # Takes a worker's sums, the further outputs, its tile and its part of the columns.
@@ -48,7 +48,7 @@ def multiply(
     """`finish(x[i] @ w[groups[i]])` for each tile, and the `further` outputs, which it writes."""
     x, w, *_ = operands
     (tiles, rows, depth), width, card = x.shape, w.shape[2 - transposed], kernel_card()
-    workers, columns, resident = tiling
+    workers, columns, slots, resident = tiling
 
     def of_weights(*leading: int, columns: int, dtype: Any) -> Any:
         shape = (columns, DEPTH) if transposed else (DEPTH, columns)
@@ -62,7 +62,7 @@ def multiply(
 
     staging = _tiles.tiled(workers, ROWS, columns, dtype=x.dtype)
     cast = None if w.dtype == x.dtype else of_weights(workers, columns=columns, dtype=x.dtype)
-    slots = slots_that_fit(buffers(1), (staging, cast), card.shared_memory // resident)
+    slots = min(slots, slots_that_fit(buffers(1), (staging, cast), card.shared_memory // resident))
     out = jax.ShapeDtypeStruct((tiles, rows, width), x.dtype)
     across = pl.cdiv(width, workers * columns)
     jobs = _Jobs(tiles, across, blocks=min(tiles * across, resident * card.multiprocessors))
@@ -108,7 +108,7 @@ def _kernel(
     all_steps = jobs.count(filled[0]) * steps
     top = 0 * all_steps  # Traced, since a tile may reach past its rows. TMA reads zeros there.
 
-    def sources(step: Array) -> Callable[[str], Ref]:
+    def sources(step: Array) -> Source:
         nth = _div(step, steps)
         tile, across = jobs.place(nth)
         summed, kept = span(step - nth * steps, DEPTH), span(across, workers * columns)
@@ -143,7 +143,7 @@ def _kernel(
 
         plgpu.wait_smem_to_gmem(0)
 
-    specialise(workers, (ring,), all_steps, sources, compute)
+    specialise(workers, ring, all_steps, sources, compute)
 
 
 def _div(a: Array | int, b: Array | int) -> Array:
