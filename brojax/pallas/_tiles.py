@@ -139,10 +139,12 @@ def send(*copies: tuple[Ref, Ref]) -> None:
         plgpu.copy_smem_to_gmem(source, destination)
 
 
-def start_store(value: jax.Array, staging: Ref, destination: Ref) -> None:
+def start_store(
+    value: jax.Array, staging: Ref, destination: Ref, *, transposed: bool = False
+) -> None:
     """As `store`, but it waits only for earlier copies to leave `staging`, and not for its own."""
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    staging[...] = value.astype(staging.dtype)
+    (staging.transpose((1, 0)) if transposed else staging)[...] = value.astype(staging.dtype)
     send((staging, destination))
 
 

@@ -1,5 +1,7 @@
 """The delta rule's kernels, reached through the ops: transformed, lowered and compiled."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +9,12 @@ import pytest
 from jax.sharding import AxisType
 
 from brojax import ops
+from brojax.ops._delta_rule import _pallas
 from tests import gates, h100
 from tests.ops.delta_rule.reference import differentiate, inputs, token_by_token
 from tests.support import MESH_MODES, assert_close
 
-SERIAL = {"delta_rule_forward": 1, "delta_rule_backward": 2}  # With their numbers of passes.
-CHUNKED = {"delta_rule_pairs", "delta_rule_gradients", *SERIAL}
+CHUNKED = {f"delta_rule_{stage}" for stage in ("pairs", "forward", "backward", "gradients")}
 
 
 def shapes(length, heads, *, batch=1, key_heads=16, dk=128, dv=128, dtype=jnp.bfloat16):
@@ -62,6 +64,20 @@ def test_the_decays_gradient_on_a_repeated_key(way):
     assert_close(actual, dict(sorted(token_by_token(**case).items())), 1e-2)
 
 
+@gates.every_way
+def test_a_row_in_pieces(way):
+    """The last piece is part padding, and so weak a decay lets the first count there too."""
+    case = inputs(300, batch=2, heads=1, dk=64, dv=40, dtype=jnp.float16, decay=0.003)
+    case["beta"] /= 8
+    case["log_decay"][1, 150] = -np.inf
+    forward, backward = (
+        functools.partial(function, scale=0.3, pieces=3)
+        for function in (_pallas.forward, _pallas.backward)
+    )
+    actual = way(lambda *x: (*forward(*x[:6]), *backward(*x)), *case.values())
+    assert_close(actual, list(token_by_token(**case, scale=0.3).values()), 4e-3)
+
+
 @gates.ways(gates.emulate)
 @pytest.mark.parametrize("mode", MESH_MODES)
 def test_on_a_mesh(way, mode):
@@ -102,15 +118,18 @@ def test_lowers_with_x64_enabled():
 
 @pytest.mark.compile
 @pytest.mark.parametrize(
-    ("length", "heads", "dtype"),
-    [(8192, 32, "bfloat16"), (32768, 16, "bfloat16"), (8192, 48, "float16")],
+    ("length", "heads", "dtype", "in_pieces"),
+    [(8192, 32, "bfloat16", False), (32768, 16, "bfloat16", True), (8192, 48, "float16", False)],
 )
-def test_training_compiles(length, heads, dtype):
+def test_training_compiles(length, heads, dtype, in_pieces):
     kernels = h100.compile_for_h100(train, *shapes(length, heads, dtype=dtype)).kernels
-    assert {kernel.name for kernel in kernels} == CHUNKED
+    assert {kernel.name for kernel in kernels} - CHUNKED == (
+        {"delta_rule_summary"} if in_pieces else set()
+    )
     for name, kernel in {kernel.name: kernel for kernel in kernels}.items():
-        # A pass has a block for each 64 of a head's 128 columns, and a wgmma takes no fewer.
-        blocks = SERIAL[name] * 2 * heads if name in SERIAL else 132
+        # A pass over whole rows has a block for each 64 of a head's 128 columns.
+        passes = {"delta_rule_forward": 4 if in_pieces else 1, "delta_rule_backward": 2}
+        blocks = passes[name] * 2 * heads if name in passes else 132
         h100.assert_sound([kernel], f"{heads} value heads, {length >> 10}k", blocks=blocks)
 
 

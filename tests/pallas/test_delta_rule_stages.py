@@ -51,8 +51,6 @@ def run_twins(q, k, v, log_decay, beta, state, dout, dstate):
         "readout": SCALE * jnp.moveaxis(jax.vmap(stages.scores)(chunks) @ past.inverse, 0, 2),
         "states": jnp.moveaxis(past.state, 0, 2).mT,
         "dnext": jnp.moveaxis(dnext, 0, 2).mT,
-        "written": by_token(past.written),
-        "dtarget": by_token(dtarget),
         "out": SCALE * by_token(jax.vmap(stages.read)(chunks, past.state, past.written)),
     }
     return {name: x.astype(v.dtype) for name, x in rounded.items()} | {
@@ -98,14 +96,13 @@ def test_forward_pass(way, kernels, twin):
 
 def test_backward_passes(way, kernels, twin):
     operands = twin.operands, twin.state.mT, twin.dout, twin.dstate.mT
-    replay, reverse = run(way, kernels.backward_passes, *operands)
-    assert_close(replay, (twin.written, twin.last, twin.states), TOLERANCE)
-    assert_close(reverse, (twin.dtarget, twin.dfirst, twin.dnext), TOLERANCE)
+    results = run(way, kernels.backward_passes, *operands)
+    assert_close(results, (twin.states, twin.dnext, twin.dfirst), TOLERANCE)
 
 
 def test_chunk_gradients(way, kernels, twin):
     head = kernels.Head(
-        twin.gates, twin.v, twin.written, twin.dout, twin.dtarget, twin.states, twin.dnext
+        twin.gates, twin.v, twin.inverse, twin.states, twin.dout, twin.readout, twin.dnext
     )
     *grads, dlog_decay, dbeta = run(way, kernels.chunk_gradients, twin.q, twin.k, head)
     assert_close((*grads, dbeta), (*twin.grads[:3], twin.grads[4]), TOLERANCE)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from brojax.ops._delta_rule import _stages as stages
+from brojax.ops._delta_rule._pieces import chain, count_pieces, cut, join
 from brojax.pallas import delta_rule as kernels
 from brojax.pallas._padding import crop, pad
 
@@ -25,25 +26,33 @@ def obstacle(q: Float[Array, "B T Hk dk"], v: Float[Array, "B T H dv"]) -> str |
     return None
 
 
-def forward(*operands: Array, scale: float) -> tuple[Array, Array]:
+def forward(*operands: Array, scale: float, pieces: int | None = None) -> tuple[Array, Array]:
     """The output and the last state."""
-    _, _, v, _, _, state = operands
-    chunks, first_state = _prepare(*operands, scale=scale)
-    out, last_state = kernels.forward_pass(chunks, first_state, scale=scale)
-    return crop(out, v), crop(last_state.mT, state)
+    *tokens, state = operands
+    _, k, v, _, _ = tokens
+    pieces = pieces or count_pieces(k, v, passes=1)
+    chunks = _prepare(*(cut(x, pieces) for x in tokens), scale=scale)
+    first = _pad(state, 2, 3).mT
+    if pieces > 1:
+        first = chain(first, *kernels.summarise(chunks, scale=scale))
+    out, last = kernels.forward_pass(chunks, first, scale=scale)
+    return crop(join(out, pieces), v), crop(last[pieces - 1 :: pieces].mT, state)
 
 
-def backward(*arrays: Array, scale: float) -> tuple[Array, ...]:
+def backward(*arrays: Array, scale: float, pieces: int | None = None) -> tuple[Array, ...]:
     """The gradients of the six operands, which the two results' cotangents follow."""
-    *operands, dout, dlast = arrays
-    dout, dlast = _pad(dout, 1, 3), _pad(dlast, 2, 3).mT
-    chunks, first_state = _prepare(*operands, scale=scale)
-    (written, _, states), (dtarget, dfirst, dnext) = kernels.backward_passes(
-        chunks, first_state, dout, dlast, scale=scale
-    )
-    head = kernels.Head(chunks.gates, chunks.values, written, dout, dtarget, states, dnext)
-    grads = kernels.chunk_gradients(chunks.q, chunks.k, head, scale=scale)
-    return tuple(map(crop, (*grads, dfirst.mT), operands))
+    *tokens, state, dout, dlast = arrays
+    pieces = pieces or count_pieces(tokens[1], dout, passes=2)
+    chunks = _prepare(*(cut(x, pieces) for x in tokens), scale=scale)
+    first, dout, dlast = _pad(state, 2, 3).mT, _pad(cut(dout, pieces), 3), _pad(dlast, 2, 3).mT
+    if pieces > 1:
+        maps, offsets, doffsets = kernels.summarise(chunks, dout, scale=scale)
+        first, dlast = chain(first, maps, offsets), chain(dlast, maps.mT, doffsets, reverse=True)
+    states, dnext, dfirst = kernels.backward_passes(chunks, first, dout, dlast, scale=scale)
+    k, v, gates, inverse, q, readout = chunks
+    head = kernels.Head(gates, v, inverse, states, dout, readout, dnext)
+    grads = [join(x, pieces) for x in kernels.chunk_gradients(q, k, head, scale=scale)]
+    return *map(crop, grads, tokens), crop(dfirst[::pieces].mT, state)
 
 
 def recur(*operands: Array, scale: float) -> tuple[Array, Array]:
@@ -59,19 +68,19 @@ def gate_table(
 ) -> Float[Array, "B H N gate C"]:
     batch, _, heads = beta.shape
     shape = batch, heads, -1, kernels.CHUNK
-    log_decay, beta = (_pad(x, 1).mT.reshape(shape) for x in (log_decay, beta))
+    log_decay, beta = (x.mT.reshape(shape) for x in (log_decay, beta))
     coarse, fine = stages.running_sums(log_decay)
     to_end = jnp.exp((coarse[..., -1:] - coarse) + (fine[..., -1:] - fine))
     return kernels.Gates(beta, coarse, fine, jnp.exp(coarse + fine), to_end).table()
 
 
 def _prepare(
-    q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array, *, scale: float
-) -> tuple["kernels.Operands", Array]:
-    q, k, v = (_pad(x, 1, 3) for x in (q, k, v))
+    q: Array, k: Array, v: Array, log_decay: Array, beta: Array, *, scale: float
+) -> "kernels.Operands":
+    q, k, v = (_pad(x, 3) for x in (q, k, v))
     gates = gate_table(log_decay, beta)
     inverse, readout = kernels.prepare_pairs(q, k, gates, scale=scale)
-    return kernels.Operands(k, v, gates, inverse, q, readout), _pad(state, 2, 3).mT
+    return kernels.Operands(k, v, gates, inverse, q, readout)
 
 
 def _pad(x: Array, *axes: int) -> Array:

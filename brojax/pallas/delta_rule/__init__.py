@@ -1,7 +1,7 @@
 """The gated delta rule's kernels, one for each stage. They load on first use.
 
 The chunked kernels take a whole number of chunks, and head sizes of 64 or 128. Their states are
-transposed, [dv, dk], for the reason that `_serial` gives.
+transposed, [dv, dk], for the reason that `_algebra` gives.
 """
 
 import lazy_loader

@@ -1,9 +1,11 @@
+from ._algebra import COLUMNS as COLUMNS
+from ._algebra import Operands as Operands
 from ._chunks import CHUNK as CHUNK
 from ._chunks import Gates as Gates
 from ._gradients import Head as Head
 from ._gradients import chunk_gradients as chunk_gradients
 from ._pairs import prepare_pairs as prepare_pairs
-from ._serial import Operands as Operands
 from ._serial import backward_passes as backward_passes
 from ._serial import forward_pass as forward_pass
+from ._serial import summarise as summarise
 from ._step import recur as recur

@@ -1,9 +1,11 @@
-"""Each chunk's gradients, in parallel, from what the replay and the reverse pass left.
+"""Each chunk's gradients, in parallel, from the states that the two serial passes left.
 
 A block takes one chunk of one key head, and its value heads in turn: dq and dk are then summed in
-shared memory, with no atomics.
+shared memory, with no atomics. It works out U and the gradient of beta * R a second time.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,15 +20,18 @@ from brojax.pallas._tiles import (
     PER_ROW,
     Ref,
     fetch,
+    finish,
     full,
     load,
     matmul,
     per_row,
     send,
+    start,
     tiled,
     unhoisted,
 )
 from brojax.pallas.delta_rule import _chunks as chunks
+from brojax.pallas.delta_rule._algebra import COLUMNS, Operands, start_dtarget, start_written
 from brojax.pallas.delta_rule._chunks import CHUNK, PAIRS, Gates, down_rows
 
 Keys = Float[Array, "B T Hk dk"]
@@ -38,10 +43,10 @@ class Head(NamedTuple):
 
     gates: Any
     v: Any
-    written: Any
-    dout: Any
-    dtarget: Any
+    inverse: Any
     state: Any
+    dout: Any
+    readout: Any
     dnext: Any
 
 
@@ -65,12 +70,21 @@ class _Memory(NamedTuple):
     q: Ref
     k: Ref
     head: Head
-    dqk: Ref
-    dkk: Ref
+    written: Ref
+    dtarget: Ref
     dspans: Ref
     dq: Ref
     dk: Ref
     dgates: Ref
+
+    @property
+    def dqk(self) -> Ref:
+        """Shared memory is full, so the gradients of Q Kᵀ and K Kᵀ replace what has been used."""
+        return self.head.inverse
+
+    @property
+    def dkk(self) -> Ref:
+        return self.head.readout
 
     def here(self) -> "_Memory":
         """Each buffer without its leading axis of 1, which is there for `unhoisted` to index."""
@@ -88,27 +102,31 @@ def chunk_gradients(
 
     def body(inputs: Any, outputs: Any, scratch: Any) -> None:
         (q_all, k_all, arrays), (dq_all, dk_all, dv_all, dgates_all) = inputs, outputs
-        memory, keys_ready, tokens_ready, states_ready = scratch
+        memory, keys_ready, forward_ready, backward_ready = scratch
         b, n, key_head = map(index_along, ("batch", "chunk", "head"))
         tokens, end = chunks.tokens_of(n), (key_head + 1) * group
         keys = b, tokens, key_head
 
         def fill(h: jax.Array) -> None:
-            places = (b, h, n), *[(b, tokens, h)] * 4, *[(b, h, n)] * 2
+            table, values = (b, h, n), (b, tokens, h)
+            places = Head(table, values, table, table, values, table, table)
             buffers = memory.here().head
             copies = [(x.at[at], to) for x, at, to in zip(arrays, places, buffers, strict=True)]
-            fetch(copies[:-2], tokens_ready)
-            fetch(copies[-2:], states_ready)
+            fetch(copies[:4], forward_ready)
+            fetch(copies[4:], backward_ready)
 
         def take_head(h: jax.Array) -> None:
+            plgpu.barrier_wait(forward_ready)
+            _by_columns(memory, _find_written)
+            plgpu.barrier_wait(backward_ready)
+            _by_columns(memory, _find_dtarget)
+
             s = memory.here()
             gates = chunks.gate_rows(s.head.gates)
-            plgpu.barrier_wait(tokens_ready)
             within, dbeta = _through_pairs(s, gates, scale)
             dbeta += _through_values(s, gates)
             send((s.head.v, dv_all.at[b, tokens, h]))
 
-            plgpu.barrier_wait(states_ready)
             sums = _through_states(memory, scale, within, dbeta)
             # dv and the previous head's gate gradients have to leave their buffers first.
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -132,22 +150,22 @@ def chunk_gradients(
     memory = _Memory(
         q=keys,
         k=keys,
-        head=Head(chunks.gate_memory(1), values, values, values, values, state, state),
-        dqk=pairs,
-        dkk=pairs,
+        head=Head(chunks.gate_memory(1), values, pairs, state, values, pairs, state),
+        written=values,
+        dtarget=values,
         dspans=tiled(1, *PAIRS, dtype=jnp.bfloat16),  # For float32's range.
         dq=keys,
         dk=keys,
         dgates=plgpu.SMEM((1, len(_Sums._fields), CHUNK), jnp.float32),
     )
-    scratch = memory, *(plgpu.Barrier(num_arrivals=copies) for copies in (2, 5, 2))
+    scratch = memory, *(plgpu.Barrier(num_arrivals=copies) for copies in (2, 4, 3))
     outputs = (
         *(jax.ShapeDtypeStruct(x.shape, dtype) for x in (q, k, head.v)),
         jax.ShapeDtypeStruct((batch, heads, count, len(_Sums._fields), CHUNK), jnp.float32),
     )
     grid = {"batch": batch, "chunk": count, "head": key_heads}
     cost = Cost(
-        2 * batch * heads * count * CHUNK * (3 * dk * dv + CHUNK * (6 * dk + 2 * dv + CHUNK))
+        2 * batch * heads * count * CHUNK * (5 * dk * dv + CHUNK * (6 * dk + 5 * dv + CHUNK))
     )
     dq_all, dk_all, dv_all, table = launch(
         body, (q, k, head), outputs, scratch, name="delta_rule_gradients", grid=grid, cost=cost
@@ -157,20 +175,42 @@ def chunk_gradients(
     return dq_all, dk_all, dv_all, dlog_decay, dbeta
 
 
+def _by_columns(memory: _Memory, work: Callable[[_Memory, Operands, Any], None]) -> None:
+    @pl.loop(0, memory.written.shape[-1] // COLUMNS)
+    def _(part: jax.Array) -> None:
+        s, columns = memory.here(), pl.ds(part * COLUMNS, COLUMNS)
+        gates = chunks.gate_rows(s.head.gates)
+        work(s, Operands(s.k, None, gates, s.head.inverse, readout=s.head.readout), columns)
+
+
+def _find_written(s: _Memory, chunk: Operands, columns: Any) -> None:
+    chunk = chunk._replace(values=s.head.v.at[:, columns])
+    _, written = start_written(chunk, s.head.state.at[columns])
+    s.written.at[:, columns].transpose((1, 0))[...] = finish(written).astype(s.written.dtype)
+
+
+def _find_dtarget(s: _Memory, chunk: Operands, columns: Any) -> None:
+    chunk = chunk._replace(values=s.head.dout.at[:, columns])
+    dtarget = start_dtarget(chunk, s.head.dnext.at[columns])
+    s.dtarget.at[:, columns].transpose((1, 0))[...] = finish(dtarget).astype(s.dtarget.dtype)
+
+
 def _through_pairs(s: _Memory, gates: Gates, scale: float) -> tuple[jax.Array, jax.Array]:
     """Store the gradients of Q Kᵀ and K Kᵀ, and return `within` and a part of dbeta."""
-
-    def products(a: Ref, b: Ref) -> jax.Array:
-        return matmul(a, b, transpose_b=True, only_copied=True)
-
-    between, beta = chunks.between(gates), down_rows(gates.beta)
-    dqk = scale * between * products(s.head.dout, s.head.written)
+    plgpu.commit_smem()
+    products = functools.partial(start, transpose_b=True, only_copied=True)
+    first = products(s.head.dout, s.written), products(s.q, s.k)
+    between = chunks.between(gates)
+    dout_written, qk = finish(first)
+    dqk = scale * between * dout_written
+    second = products(s.dtarget, s.written), products(s.k, s.k)
     s.dqk[...] = dqk.astype(s.dqk.dtype)
     # On similar keys the two terms of this sum nearly cancel, so neither is rounded before it.
-    dspans = dqk * products(s.q, s.k)
-    da = chunks.below_diagonal(-between * products(s.head.dtarget, s.head.written))
+    dspans = dqk * qk
+    dtarget_written, kk = finish(second)
+    da, beta = chunks.below_diagonal(-between * dtarget_written), down_rows(gates.beta)
     s.dkk[...] = (beta * da).astype(s.dkk.dtype)
-    da_kk = da * products(s.k, s.k)
+    da_kk = da * kk
     dbeta = da_kk.sum(1)
     s.dspans[...] = (dspans + beta * da_kk).astype(s.dspans.dtype)
 
@@ -182,7 +222,7 @@ def _through_pairs(s: _Memory, gates: Gates, scale: float) -> tuple[jax.Array, j
 
 def _through_values(s: _Memory, gates: Gates) -> jax.Array:
     """Put dv in the place of v, and return v's part of dbeta."""
-    dtarget = _read(s.head.dtarget)
+    dtarget = _read(s.dtarget)
     dbeta = (dtarget * _read(s.head.v)).sum(1)
     s.head.v[...] = (down_rows(gates.beta, dtarget.shape[1]) * dtarget).astype(s.head.v.dtype)
     return dbeta
@@ -200,21 +240,25 @@ def _through_states(memory: _Memory, scale: float, within: jax.Array, dbeta: jax
             ref.at[:, pl.ds(part * CHUNK, CHUNK)]
             for ref in (s.q, s.k, head.state, head.dnext, s.dq, s.dk)
         )
-        for start in range(0, state.shape[0], CHUNK):
-            rows = pl.ds(start, CHUNK)
+        product = functools.partial(start, only_copied=True)  # Sending dv fenced all stores.
+        reads = product(head.dout, state), product(s.dtarget, state), product(s.written, dnext)
+        for first in range(0, state.shape[0], CHUNK):
+            rows = pl.ds(first, CHUNK)
             across += chunks.across(gates) * (_read(state.at[rows]) * _read(dnext.at[rows])).sum(1)
+        dq, dk_recall, dk_write = finish(reads)
 
-        dq = scale * down_rows(gates.from_start) * matmul(head.dout, state, only_copied=True)
+        dq *= scale * down_rows(gates.from_start)
         from_start += (dq * _read(q)).sum(1)
-        _add_to(dq_sum, matmul(s.dqk, k, add_to=dq))
-
-        dk_recall = -down_rows(gates.from_start) * matmul(head.dtarget, state, only_copied=True)
+        whole_dq = product(s.dqk, k, add_to=dq)
+        dk_recall *= -down_rows(gates.from_start)
+        dk_write *= down_rows(gates.to_end)
         recall = (dk_recall * _read(k)).sum(1)
-        dk_write = down_rows(gates.to_end) * matmul(head.written, dnext, only_copied=True)
         to_end += (dk_write * _read(k)).sum(1)
-        dk = matmul(s.dqk, q, transpose_a=True, add_to=dk_write + per_row(beta, PAIRS) * dk_recall)
-        dk = matmul(s.dkk, k, transpose_a=True, add_to=dk)
-        _add_to(dk_sum, matmul(s.dkk, k, add_to=dk))
+        dk = dk_write + per_row(beta, PAIRS) * dk_recall
+        whole_dk = product(s.dqk, q, transpose_a=True, add_to=dk)
+        _add_to(dq_sum, finish(whole_dq, leaving=1))
+        whole_dk = product(s.dkk, k, transpose_a=True, add_to=finish(whole_dk))
+        _add_to(dk_sum, finish(product(s.dkk, k, add_to=finish(whole_dk))))
         return _Sums(dbeta + recall, within, from_start + beta * recall, to_end, across)
 
     # 64 key channels at a time: all 128 would not fit in the registers.
