@@ -19,6 +19,13 @@ def published_config(name):
     return json.loads((folder / "config.json").read_text())
 
 
+def merged(config, changes):
+    return config | {
+        key: config[key] | value if isinstance(value, dict) else value
+        for key, value in changes.items()
+    }
+
+
 @functools.cache
 def noise():
     return 2 * np.random.default_rng(0).random(2 * PERIOD, np.float32) - 1

@@ -69,7 +69,7 @@ def absent_devices(card: Listed, count: int = 1) -> list[Any]:
         ).devices
     except NotImplementedError:
         raise NotImplementedError(
-            "compiling for a card needs the CUDA compiler: pip install 'brojax[cuda]'"
+            "compiling for a card needs the CUDA compiler, which brojax's extra `cuda` installs"
         ) from None
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # The most that each step may take of the whole time. What one leaves goes to the last.
-SHARES = {"doctor": 0.2, "tests": 0.32, "main-job": 0.16, "benchmark": 1.0}
+SHARES = {"doctor": 0.16, "tests": 0.24, "main-job": 0.12, "benchmark": 0.32, "tune": 1.0}
 TOY_SIZES = {"hidden_size": 36, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 300}
 
 
@@ -52,6 +52,9 @@ def commands(step, options, scratch, seconds):
             yield "-c", f"from tests.on_a_card import *; write_random_model({str(model)!r}, {toy})"
         steps = ["--steps", "2"] if toy else []
         yield "examples/finetune_lm.py", "--model", model, "--out", scratch / "run", *steps
+    elif step == "tune":
+        emulated = "-m", "pytest", "-m", "emulate", "tests/pallas/test_tuning.py"
+        yield emulated if toy else ("-m", "benchmarks.tune")
     else:
         cases = ["--toy", "attention/gpu/decode"] if toy else ["--minutes", 0.95 * seconds / 60]
         places = "--peer-python", options.peer_python, "--out", options.out.absolute()

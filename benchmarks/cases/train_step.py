@@ -16,7 +16,13 @@ import numpy as np
 
 from benchmarks.harness import Case, Contender
 from benchmarks.operations import normals, torch_device, waiting_for_torch
-from benchmarks.published import brojax_model, fill_torch_weights, published_config, random_weight
+from benchmarks.published import (
+    brojax_model,
+    fill_torch_weights,
+    merged,
+    published_config,
+    random_weight,
+)
 
 RATE, DECAY, CLIP_NORM = 1e-5, 0.01, 1.0
 
@@ -72,13 +78,6 @@ def sam(rows, objects, changes):
 
     watched = "vision_encoder.layers.0.layer_norm1"
     return Job(config, arrays, "SamModel", watched, our_loss=loss, their_loss=loss)
-
-
-def merged(config, changes):
-    return config | {
-        key: config[key] | value if isinstance(value, dict) else value
-        for key, value in changes.items()
-    }
 
 
 def adapter_weight(layer, which, shape):

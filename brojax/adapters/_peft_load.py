@@ -28,7 +28,7 @@ from brojax.adapters._peft_format import (
     read_config,
     trained_tokens,
 )
-from brojax.adapters._tables import assign, resize, untie
+from brojax.adapters._tables import assign, on_host, resize, untie
 from brojax.checkpoint._companions import TOKENIZERS, adopt, laid_over
 from brojax.checkpoint._folder import (
     ADAPTER_CONFIG,
@@ -47,7 +47,6 @@ from brojax.models._language_model import HEAD, LanguageModel
 from brojax.models._pretrained import Pretrained
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA
-from brojax.sharding._hosts import to_host
 
 _TOKEN_ROWS = ".trainable_tokens_delta"  # Despite the name, these replace rows of a table.
 
@@ -167,7 +166,7 @@ class _Adapter:
                 if np.array_equal(narrow := value.astype(variable.dtype, copy=False), value):
                     value = narrow
             elif name in token_rows:
-                value = np.array(to_host(variable.get_value()))
+                value = np.array(on_host(variable.get_value()))
             else:
                 continue
             if name in token_rows:

@@ -69,16 +69,27 @@ def rewrite(
     if isinstance(old, jax.ShapeDtypeStruct):
         weight.set_raw_value(jax.ShapeDtypeStruct(shape, old.dtype))
     else:
-        assign(weight, change(to_host(old)))
+        assign(weight, change(on_host(old)))
+
+
+def on_host(array: Any) -> np.ndarray:
+    """A dry run adapts its model under `eval_shape`, where any values will do."""
+    return np.zeros(array.shape, array.dtype) if _is_traced(array) else to_host(array)
 
 
 def assign(weight: nnx.Variable, value: np.ndarray) -> None:
     """The weight keeps its devices, and its split too unless its shape changes."""
     old = weight.get_raw_value()
-    sharding: Any = old.sharding if getattr(old, "committed", False) else None
+    sharding: Any = (
+        old.sharding if not _is_traced(old) and getattr(old, "committed", False) else None
+    )
     if not isinstance(sharding, jax.NamedSharding):
         weight.set_raw_value(jax.device_put(value, sharding))
         return
     if value.shape != old.shape:
         sharding = weight_sharding(value.shape, sharding.mesh, weight)
     weight.set_raw_value(jax.make_array_from_callback(value.shape, sharding, value.__getitem__))
+
+
+def _is_traced(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)

@@ -9,7 +9,7 @@ USERS_ERRORS = (ValueError, OSError, NotImplementedError, FloatingPointError)
 LESS_MEMORY = {
     "finetune": (
         "lower --batch-size (--accumulate makes up for it), --seq-len or --max-pixels, or pass "
-        "--remat; if the weights themselves do not fit, use --lora-rank, --int8 or --mesh"
+        "--remat or --int8; if the weights themselves do not fit, use --lora-rank or --mesh"
     ),
     "generate": "pass --int8, or lower --max-new-tokens or --max-pixels",
     "segment": "lower --image-size",

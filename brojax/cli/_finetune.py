@@ -170,9 +170,8 @@ def _fit(peak: int, name: str) -> str:
     from brojax._catalogue import listed
 
     card = listed(name)
-    plan = (
-        f"The compiler plans {peak / 1e9:.1f} GB on each {card.name}, of {card.memory / 1e9:.0f}."
-    )
+    share = f"{peak / 1e9:.2f} of the {card.memory / 1e9:.1f} GB"
+    plan = f"The compiler plans {share} on each {card.name}."
     if peak <= _USUAL_SHARE * card.memory:
         return f"{plan} That fits."
     if peak <= _LARGEST_SHARE * card.memory:

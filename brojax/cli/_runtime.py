@@ -26,7 +26,7 @@ def runtime() -> Iterator[str]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     kernels = sound_families()
-    implementation = f"pallas for {' and '.join(kernels)}" if kernels else "xla implementation"
+    implementation = f"pallas for {', '.join(kernels)}" if kernels else "xla implementation"
     dtype = "float32" if target().is_cpu else "bfloat16"
     note(f"{jax.local_devices()[0].device_kind}, {dtype}, {implementation}")
     yield dtype

@@ -119,9 +119,9 @@ class SelfAttention(nnx.Module):
         k, v = ops.kv_cache_append(cache.k, cache.v, k, v, cache.lengths)
         written = cache.lengths + x.shape[1]
         heads = ops.decode_attention(q, k, v, written, window=self.window)
-        y = self._combine(heads.astype(x.dtype), gate)
+        heads = jnp.where(written[:, None, None, None] <= k.shape[1], heads, jnp.nan)
         kept = written if lengths is None else cache.lengths + lengths
-        return jnp.where(written[:, None, None] <= k.shape[1], y, jnp.nan), KVCache(k, v, kept)
+        return self._combine(heads.astype(x.dtype), gate), KVCache(k, v, kept)
 
     def _project(self, x: Array, rotary: Rotary | None) -> tuple[Array, Array, Array, Array | None]:
         q, gate = _split_heads(self.q_proj(x), self.num_heads), None

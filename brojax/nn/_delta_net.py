@@ -18,6 +18,7 @@ from brojax.nn._convolution import CausalConv
 from brojax.nn._linear import Linear
 from brojax.nn._norms import RMSNorm
 from brojax.ops._checks import Checks, as_mask
+from brojax.ops._delta_rule import mix_token
 from brojax.sharding import on_auto_axes
 
 _MOST_STEPS = 4  # More tokens than this are taken as a chunk.
@@ -120,9 +121,9 @@ class GatedDeltaNet(nnx.Module):
         check = self._check(x)
         check.shape("mask", mask, "B T")
         check.integers("segment_ids", segment_ids, "B T")
-        qkv, z, log_decay, beta = self._project(x, as_mask(mask))
+        qkv, z, *raw_gates = self._project(x, as_mask(mask))
         q, k, v = self._heads(self.conv1d(qkv, segment_ids=segment_ids))
-        out, _ = ops.gated_delta_rule(q, k, v, log_decay, beta, segment_ids=segment_ids)
+        out, _ = ops.gated_delta_rule(q, k, v, *self._gates(*raw_gates), segment_ids=segment_ids)
         return self._combine(out, z)
 
     def init_cache(self, batch_size: int, max_length: int | None = None) -> DeltaNetCache:
@@ -146,7 +147,15 @@ class GatedDeltaNet(nnx.Module):
         if lengths is not None:
             check.values("lengths", lengths, lambda n: (n >= 0) & (n <= tokens), f"0 to {tokens}")
             real = jnp.arange(tokens) < lengths[:, None]
-        qkv, z, log_decay, beta = self._project(x, real)
+        qkv, z, a, b = projections = self._project(x, real)
+        if tokens == 1 and real is None:
+            weights: Any = self.conv1d.kernel, self.dt_bias, self.A_log, self.norm.scale
+            mixed, (state, history) = mix_token(
+                projections, (*cache,), tuple(w[...] for w in weights), epsilon=self.norm.epsilon
+            )
+            return self.out_proj(mixed), DeltaNetCache(state, history)
+
+        log_decay, beta = self._gates(a, b)
         convolved, history = self.conv1d.extend(cache.history, qkv)
         if real is not None:
             log_decay, beta = (jnp.where(real[..., None], gate, 0) for gate in (log_decay, beta))
@@ -162,7 +171,7 @@ class GatedDeltaNet(nnx.Module):
         return check
 
     def _project(self, x: Array, real: Array | None) -> tuple[Array, Array, Array, Array]:
-        """The convolution's input, the output gate, the log decay and beta."""
+        """The convolution's input, the output gate, and the raw gates of decay and beta."""
         if real is not None:
             x = jnp.where(real[..., None], x, 0)
         if self.fused_projections:
@@ -174,8 +183,11 @@ class GatedDeltaNet(nnx.Module):
         else:
             qkv, z = self.in_proj_qkv(x), self.in_proj_z(x)
             b, a = self.in_proj_b(x), self.in_proj_a(x)
+        return qkv, z, a, b
+
+    def _gates(self, a: Array, b: Array) -> tuple[Array, Array]:
         a = on_auto_axes(jnp.add, a.astype(jnp.float32), self.dt_bias[...], like=a)
-        return qkv, z, *ops.delta_gates(a, b, self.A_log[...])
+        return ops.delta_gates(a, b, self.A_log[...])
 
     def _unweave(self, x: Array, sections: int | list[int]) -> list[Array]:
         """Cut each key head's channels into parts, and join each part across the heads."""

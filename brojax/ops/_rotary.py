@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Real
 
+from brojax._target import target
 from brojax.ops._checks import Checks
 from brojax.ops._vjp import define_op, widen
 
@@ -120,10 +121,14 @@ def _turn(x: Array, cos: Array, sin: Array, pairing: Pairing) -> Array:
     turning, passing = jnp.split(x, [2 * pairs], -1)
     shape, axis = ((pairs, 2), -1) if pairing == "adjacent" else ((2, pairs), -2)
     cos, sin = (jnp.expand_dims(widen(table)[..., None, :], axis) for table in (cos, sin))
-    paired, signs = turning.reshape(*x.shape[:-1], *shape), np.float32([-1, 1])
-    # With a formula for each half, XLA would give each its own launch.
-    crossed = jnp.flip(paired, axis) * (sin * signs.reshape(2, *[1] * ~axis))
-    turned = (paired * cos + crossed).reshape(turning.shape)
+    paired = turning.reshape(*x.shape[:-1], *shape)
+    if target().platform == "gpu":  # With a formula for each half, XLA would launch each alone.
+        signs = np.array([-1, 1], np.float32).reshape(2, *[1] * ~axis)
+        turned = paired * cos + jnp.flip(paired, axis) * (sin * signs)
+    else:  # A CPU is slow to flip.
+        a, b = jnp.split(paired, 2, axis)
+        turned = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis)
+    turned = turned.reshape(turning.shape)
     return jnp.concatenate([turned.astype(x.dtype), passing], -1)
 
 

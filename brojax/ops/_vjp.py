@@ -26,7 +26,7 @@ def define_op(
         forward: `forward(*operands, **options)` returns `(result, saved)`.
         backward: `backward(saved, g, **options)` returns one gradient for each operand, or None
             for a constant. Each is cast to its operand's dtype, and dropped if that is None.
-        sharded_like: the operand whose leading axes the result shares.
+        sharded_like: the operand whose leading axes the result shares. Of a pytree, its first leaf.
     """
 
     def op(*operands: Any, **options: Any) -> Any:
@@ -45,7 +45,8 @@ def define_op(
 
         function = jax.custom_vjp(lambda *operands: with_saved(*operands)[0])
         function.defvjp(with_saved, gradients)
-        return on_auto_axes(function, *vary_like(operands, operands), like=operands[sharded_like])
+        like = jax.tree.leaves(operands[sharded_like])[0]
+        return on_auto_axes(function, *vary_like(operands, operands), like=like)
 
     return op
 

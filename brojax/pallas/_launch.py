@@ -72,6 +72,40 @@ def launch(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
     )
-    moved = size_in_bytes((inputs, outputs)) if cost.bytes is None else cost.bytes
+    overwritten = [x for x in arrays if isinstance(x, jax.Ref)]
+    moved = size_in_bytes((inputs, outputs, overwritten)) if cost.bytes is None else cost.bytes
     with jax.named_scope(f"{name}[flops={cost.flops:.0f},bytes={moved:.0f}]"):
         return jax.tree.unflatten(jax.tree.structure(outputs), kernel(*arrays))
+
+
+def launch_updating(
+    body: Callable[..., None],
+    state: jax.Array,
+    inputs: Any,
+    outputs: Any,
+    *rest: Any,
+    **options: Any,
+) -> tuple[Any, jax.Array]:
+    """`launch` for `body(old, new, inputs, outputs, scratch)`. It also returns the new state.
+
+    `old` and `new` are one buffer where they can be, or XLA would copy a donated cache's state.
+    """
+    if jax.typeof(state).manual_axis_type.varying:  # Mosaic takes no ref inside such a `shard_map`.
+        return launch(
+            lambda given, made, scratch: body(given[0], made[1], given[1], made[0], scratch),
+            (state, inputs),
+            (outputs, jax.ShapeDtypeStruct(state.shape, state.dtype)),
+            *rest,
+            **options,
+        )
+    # Or differentiating a loop would hoist the ref of a state that is the same in every round.
+    state, inputs = lax.optimization_barrier((state, inputs))
+    ref = jax.new_ref(state)
+    results = launch(
+        lambda given, *others: body(given[0], *given, *others),
+        (ref, inputs),
+        outputs,
+        *rest,
+        **options,
+    )
+    return results, jax.freeze(ref)

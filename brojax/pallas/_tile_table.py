@@ -7,7 +7,7 @@ import jax
 
 class Tile(NamedTuple):
     size: int  # The keys, queries or columns of one step.
-    slots: int  # The steps whose loads shared memory holds at once, if so many fit.
+    slots: int  # The steps whose loads shared memory holds at once, if they fit. At least 2.
 
 
 # By kernel and padded head size. Each is the largest that fits the registers: none is tuned yet.

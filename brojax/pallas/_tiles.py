@@ -96,7 +96,7 @@ def full(
     return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
 
 
-def iota(shape: tuple[int, int], axis: int) -> jax.Array:
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     """Each entry's row (axis 0) or column (axis 1)."""
     return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), TILE)
 

@@ -68,8 +68,8 @@ def split_by_rows(x: jax.Array) -> jax.Array:
 
 def weights_are_split() -> bool:
     """Whether the context's mesh is one that splits weights, and leaves the rest to XLA."""
-    axes = jax.sharding.get_abstract_mesh().auto_axes
-    return "fsdp" in axes and set(axes) <= set(BATCH_AXES)
+    axes = (mesh := jax.sharding.get_abstract_mesh()).auto_axes
+    return "fsdp" in axes and mesh.shape["fsdp"] > 1 and set(axes) <= set(BATCH_AXES)
 
 
 def split(weights: Tree) -> Tree:

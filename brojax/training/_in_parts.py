@@ -96,9 +96,13 @@ def _parts(whole: ClosedJaxpr, groups: list[list[JaxprEqn]], donated: set[Var]) 
     for eqns in reversed(groups):
         made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
         writes = {slot: var for var in made for slot in wanted.pop(var, ())} | passed
+        # jit gives a result the first donated buffer of its shape. Unless both come in the order
+        # of the function's own, a weight lands in its moment's buffer, and XLA copies them.
+        writes = {slot: writes[slot] for slot in sorted(writes.keys() & results)} | writes
         used = variables([*(x for eqn in eqns for x in eqn.invars), *passed.values()])
         free, passed = [var for var in dict.fromkeys(used) if var not in made], {}
-        reads = [var for var in free if var not in constants]
+        reads = sorted(donated.intersection(free), key=slots.__getitem__)
+        reads += [var for var in free if var not in constants and var not in donated]
         held = [var for var in free if var in constants]
         for var in reads:
             if var not in slots:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
@@ -79,7 +81,7 @@ class Job:
         return "\n".join([*self.notes(), *notes, length, "", examples])
 
     def peak_memory(self, dtype: str) -> int:
-        """On each device of the mesh, as the compiler plans it for the largest early batch."""
+        """On each device of the mesh: in a step on the largest early batch, or in a load."""
 
         def build() -> Any:
             model = brojax.from_config(self.base.folder, **self._types(dtype), rngs=nnx.Rngs(0))
@@ -87,11 +89,16 @@ class Job:
             return model
 
         model, recipe = nnx.eval_shape(build), self.recipe
-        task = {"loss_fn": None, "trainable": nnx.Param} | self._arguments(model)
+        # The float model is loaded before it is quantised, and again to merge an adapter.
+        itemsize = max(jnp.dtype(x).itemsize for x in (dtype, recipe.save_dtype or dtype))
+        split = recipe.mesh.shape["fsdp"] if recipe.mesh else 1
+        loaded = itemsize * sum(x.size for x in jax.tree.leaves(model)) // split
+        task: dict[str, Any] = {"loss_fn": None, "trainable": nnx.Param} | self._arguments(model)
         batch = max(map(task["data"], range(_BATCHES_TRIED)), key=optax.tree.size)
         options = {name: task[name] for name in ("loss_fn", "trainable", "mesh", "remat")}
         learner = Learner(model, self.optimizer, clip_norm=recipe.clip_norm or None, **options)
-        return Rehearsal(learner).compile(batch, accumulates=recipe.accumulate > 1).peak
+        step = Rehearsal(learner).compile(batch, accumulates=recipe.accumulate > 1)
+        return max(step.peak, loaded)
 
     def run(self, dtype: str) -> None:
         """Train, computing in `dtype`, and save the model."""

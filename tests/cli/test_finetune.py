@@ -1,6 +1,7 @@
 import datetime
 import json
 import os
+import re
 import shutil
 import types
 
@@ -150,6 +151,42 @@ def test_a_dry_run_shows_the_targets_and_needs_no_weights(
     assert not list(empty.iterdir())
     assert command("finetune", *inputs) == 2
     assert "'--out': it is needed" in capsys.readouterr().err
+
+
+def planned_gigabytes(capsys, *arguments):
+    assert command("finetune", *arguments, "--dry-run") is None
+    verdict = capsys.readouterr().out.splitlines()[-1]
+    return float(re.search(r"plans ([\d.]+) of", verdict)[1]), verdict
+
+
+@pytest.mark.compile
+def test_a_dry_run_says_whether_the_job_fits_a_card(inputs, tmp_path, capsys):
+    """Wide layers make 6e9 weights, each held with its gradient and two moments."""
+    model = shutil.copytree(inputs[0], tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config |= {
+        "hidden_size": 8192,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 30,
+        "head_dim": 16,
+    }
+    (model / "config.json").write_text(json.dumps(config))
+    job = model, inputs[1], "--seq-len=64", "--batch-size=2", "--card=h100"
+    billions = 30 * 3 * 8192**2 / 1e9
+
+    whole, verdict = planned_gigabytes(capsys, *job)
+    assert 1 <= whole / (16 * billions) <= 1.1
+    assert "on each NVIDIA H100 80GB HBM3. That does not fit: lower --batch-size" in verdict
+    options = "--lora-rank=2", "--int8", "--add-token=<x>", "--mesh=fsdp=2"
+    adapted, verdict = planned_gigabytes(capsys, *job, *options)
+    assert 1 <= adapted / billions <= 1.1  # Half of the bfloat16 model, which is loaded first.
+    assert verdict.endswith("That fits.")
+
+
+def test_a_card_is_for_a_dry_run_and_has_a_known_name(inputs, tmp_path, capsys):
+    assert command("finetune", *inputs, "--out", tmp_path, "--card=H100") == 2
+    assert "'--card': it needs --dry-run" in capsys.readouterr().err
+    assert "one of H100, H200" in command("finetune", *inputs, "--dry-run", "--card=H1000")
 
 
 def test_a_dry_run_counts_sams_objects(tmp_path, capsys):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.cost.hlo import launches
 from tests import h100
 from tests.distributed.abstract import abstract_model, exchanged, rehearsal
 from tests.distributed.processes import hosts, mesh_of
@@ -53,6 +54,7 @@ def test_two_h100s_exchange_no_operand_of_a_kernel():
     assert {"attention_dkv", "delta_rule_gradients"} <= set(
         re.findall(r"(?:attention|delta_rule)_[a-z]+", hlo)
     )
+    assert not any(launch.waits for program in gradients for launch in launches(program))
     sizes = collections.defaultdict(list)
     for kind, shape in exchanged(gradients):
         sizes[kind].append(np.prod(shape))

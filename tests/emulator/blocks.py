@@ -33,10 +33,14 @@ class Kernel:
     symbols: dict[str, int]
 
 
-def execute(listing, inputs, outputs):
-    """Run the PTX and host code in `listing` on arrays, and return arrays shaped like `outputs`."""
-    memory = GlobalMemory(inputs, outputs)
-    launch = read_launch(listing, memory.starts.tolist())
+def execute(listing, inputs, outputs, overwritten=()):
+    """Run the PTX and host code in `listing` on arrays, and return arrays shaped like `outputs`.
+
+    The inputs whose indices are in `overwritten` are further outputs.
+    """
+    memory = GlobalMemory(inputs, outputs, overwritten)
+    results = [*range(len(inputs), len(inputs) + len(outputs)), *overwritten]
+    launch = read_launch(listing, memory.starts[[*range(len(inputs)), *results]].tolist())
     names = re.findall(r"^\s+\.param .* (\w+)", listing, re.MULTILINE)
     symbols = dict(zip(names, launch.parameters, strict=True))
     symbols |= dict.fromkeys(re.findall(r"__dynamic_shmem__\w*", listing), SHARED_START)
@@ -49,7 +53,7 @@ def execute(listing, inputs, outputs):
         while unfinished:
             with np.errstate(all="ignore"):
                 unfinished += unfinished.pop().run()
-    return [memory.buffer(len(inputs) + i, like).copy() for i, like in enumerate(outputs)]
+    return [memory.buffer(i, [*inputs, *outputs][i]).copy() for i in results]
 
 
 class Blocks:

@@ -17,7 +17,7 @@ _NOBODY, _THE_HOST = -1, -2
 
 
 class GlobalMemory:
-    def __init__(self, inputs, outputs):
+    def __init__(self, inputs, outputs, overwritten=()):
         sizes = np.array([x.size * x.dtype.itemsize for x in (*inputs, *outputs)])
         rooms = sizes + -sizes % 256 + 4096  # The gap makes an overrun land in no buffer.
         self.starts = GLOBAL_START + np.cumsum(rooms) - rooms
@@ -26,7 +26,10 @@ class GlobalMemory:
         self.writers = np.full(len(self.words), _NOBODY, np.int32)
         for index, x in enumerate(inputs):
             self.buffer(index, x)[...] = x
-        self.writers[: rooms[: len(inputs)].sum() // 2] = _THE_HOST
+            if index not in overwritten:
+                self.writers[(self.starts[index] - GLOBAL_START) // 2 :][: rooms[index] // 2] = (
+                    _THE_HOST
+                )
 
     def buffer(self, index, like):
         offset = self.starts[index] - GLOBAL_START

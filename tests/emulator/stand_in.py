@@ -16,31 +16,50 @@ _worker = concurrent.futures.ThreadPoolExecutor(1)
 def emulated_kernel(body, **options):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    return emulated(plgpu.kernel(body, **options), options["out_type"], options.get("kernel_name"))
+    kernel = plgpu.kernel(body, **options)
+
+    def call(*operands):
+        """The emulator takes arrays alone, and returns a ref's new value after the outputs."""
+        refs = {i: x for i, x in enumerate(operands) if isinstance(x, jax.Ref)}
+
+        def on_arrays(*arrays):
+            given = [jax.new_ref(x) if i in refs else x for i, x in enumerate(arrays)]
+            return kernel(*given), [jax.freeze(given[i]) for i in refs]
+
+        arrays = [x[...] if i in refs else x for i, x in enumerate(operands)]
+        types = options["out_type"], [_outline(x) for x in refs.values()]
+        outputs, values = emulated(on_arrays, types, options.get("kernel_name"), [*refs])(*arrays)
+        for ref, value in zip(refs.values(), values, strict=True):
+            ref[...] = value
+        return outputs
+
+    return call
 
 
-def emulated(kernel, out_type, name):
+def emulated(kernel, out_type, name, overwritten=()):
     """`kernel` is a function of arrays that is one launch and nothing else."""
-    outputs, tree = jax.tree.flatten(jax.tree.map(_outline, out_type))
+    results, tree = jax.tree.flatten(jax.tree.map(_outline, out_type))
     compiled = functools.cache(functools.partial(listing, kernel))
 
     def launch(*arrays):
         launches.append(name)
-        return execute(compiled(*map(_outline, arrays)), arrays, outputs)
+        outputs = results[: len(results) - len(overwritten)]
+        return execute(compiled(*map(_outline, arrays)), arrays, outputs, overwritten)
 
     def on_the_host(*arrays):
         return _worker.submit(launch, *map(np.asarray, arrays)).result()
 
     @jax.custom_batching.custom_vmap
     def call(*arrays):
-        return jax.tree.unflatten(tree, jax.pure_callback(on_the_host, outputs, *arrays))
+        return jax.tree.unflatten(tree, jax.pure_callback(on_the_host, results, *arrays))
 
     @call.def_vmap
     def call_many(size, batched, *arrays):
         """vmap makes another kernel, with one more axis in its grid."""
         many = jax.vmap(kernel, tuple(0 if is_batched else None for is_batched in batched))
         stacked = jax.tree.map(lambda x: _outline(x).update(shape=(size, *x.shape)), out_type)
-        return emulated(many, stacked, name)(*arrays), jax.tree.map(lambda _: True, out_type)
+        outputs = emulated(many, stacked, name, overwritten)(*arrays)
+        return outputs, jax.tree.map(lambda _: True, out_type)
 
     return call
 

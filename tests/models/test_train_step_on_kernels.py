@@ -21,6 +21,7 @@ from tests.tiny_hybrids import QWEN3_NEXT, with_long_memories
 
 MAIN_JOB = Path(__file__).parents[2] / "examples" / "finetune_lm.py"
 ATTENTION = {"attention_forward", "attention_dq", "attention_dkv"}
+GROUPED = {"grouped_product", "grouped_outer"}
 DELTA_RULE = {f"delta_rule_{stage}" for stage in ("pairs", "forward", "backward", "gradients")}
 
 
@@ -92,7 +93,7 @@ def test_smollm2_on_the_main_jobs_first_batch(way, request):
     processor = brojax.load_processor(job["MODEL"])
     batch = brojax.load_dataset(job["paragraphs"](), processor, build("float32"), **sizes)(0)
     assert batch["segment_ids"].max() > 1
-    compare(way, build, batch, token_losses, ATTENTION)
+    compare(way, build, batch, token_losses, ATTENTION | {"loss_logits"})
 
 
 @gates.compiled_ways
@@ -107,7 +108,7 @@ def test_a_small_qwen3_next(way):
     def build(dtype):
         return with_long_memories(initialised(config, dtype))
 
-    compare(way, build, batch, token_losses, ATTENTION | DELTA_RULE)
+    compare(way, build, batch, token_losses, ATTENTION | DELTA_RULE | GROUPED | {"loss_logits"})
 
 
 @gates.compiled_ways

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 from brojax import nn
-from brojax.ops import _experts
+from brojax.ops._grouped._slots import Slots, choose_tiling
 from tests import cards
 from tests.support import assert_close, assert_same_gradients_on_a_mesh, normal
 from tests.tiny_hybrids import random_layer
@@ -71,12 +71,12 @@ def test_result_and_gradients_equal_those_of_running_every_expert(batch, options
 @pytest.mark.usefixtures("each_tiling")
 def test_the_routing_that_needs_the_most_padding_fits():
     experts = 33
-    tiling = _experts.choose_tiling(experts * 17, experts)
+    tiling = choose_tiling(experts * 17, experts, for_kernels=False)
     chosen = np.tile(np.arange(experts), tiling.rows + 1)[:, None]
-    plan = jax.device_get(jax.jit(_experts._plan, static_argnums=(1, 2))(chosen, experts, tiling))
-    np.testing.assert_array_equal(plan.pairs.ravel()[plan.slots[:, 0]], np.arange(len(chosen)))
-    np.testing.assert_array_equal(plan.experts.ravel()[plan.slots // tiling.rows], chosen)
-    assert plan.filled_steps == len(plan.experts)
+    slots = jax.device_get(jax.jit(Slots.assign, static_argnums=(1, 2))(chosen, experts, tiling))
+    np.testing.assert_array_equal(slots.pairs.ravel()[slots.of_pairs[:, 0]], np.arange(len(chosen)))
+    np.testing.assert_array_equal(slots.groups[slots.of_pairs // tiling.rows], chosen)
+    assert slots.filled == 2 * experts <= len(slots.groups)
 
 
 def test_bfloat16_activations_train_float32_weights():

@@ -46,7 +46,7 @@ def test_the_kernels_gradients_have_the_types_of_xlas(trial):
 @pytest.mark.kernel
 def test_the_real_trials_reach_the_child():
     """There is no card here, and a trial has to say just that."""
-    outcomes = list(_process.run_trials(TRIALS["delta rule"][1:], jax.devices()[0]))
+    outcomes = list(_process.run_trials(TRIALS["delta rule"][-1:], jax.devices()[0]))
     assert [outcome.detail for outcome in outcomes] == [
         "gated_delta_rule_step: the Pallas kernel needs a Hopper GPU, and this is cpu"
     ]
@@ -129,18 +129,18 @@ def test_a_fault_switches_off_its_own_family_however_that_is_asked_for(card, cap
         "sm_90, 78 multiprocessors, 100 KiB of shared memory for a block",
         "FAILED nan: error nan",
         "FAILED refused: ptxas failed",
-        *["ok     sound: error 0.0016"] * 2,  # That of rounding a cotangent.
+        *["ok     sound: error 0.0016"] * 3,  # That of rounding a cotangent.
         "XLA will run in place of the kernels for attention.",
     ]
     with pytest.warns(RuntimeWarning, match='"nan" failed'), runtime():
-        assert "pallas for delta rule\n" in capsys.readouterr().err
+        assert "pallas for delta rule, matmul\n" in capsys.readouterr().err
     assert delta_rule_kernels() == ["delta_rule_step"]
     assert ops.verified_implementation() == "xla"
     with ops.use_implementation("pallas"):
         assert_attention_is_right()
     with pytest.raises(NotImplementedError, match='is switched off: the trial "nan" failed'):
         ops.attention(*np.ones((3, 1, 8, 1, 64), jnp.bfloat16), implementation="pallas")
-    assert len(card) == 2  # The doctor's.
+    assert len(card) == 3  # The doctor's.
 
 
 @pytest.fixture
@@ -220,14 +220,14 @@ def test_a_bad_compiler_is_refused_untried(checks, monkeypatch, tmp_path, versio
     refusal = pytest.warns(RuntimeWarning, match=r"ptxas is from CUDA 12\.8 or 12\.9\.0")
     with refusal if is_bad else contextlib.nullcontext():
         assert ops.verified_implementation() == ("xla" if is_bad else "pallas")
-    assert len(checks) == (0 if is_bad else 2)
+    assert len(checks) == (0 if is_bad else 3)
 
 
 def test_a_family_that_fails_on_another_host_is_switched_off_here_too(checks, monkeypatch):
-    there = iter([True, False])
+    there = iter([True, False, False])
     monkeypatch.setattr(_verdict, "from_each", lambda here: [here, next(there)])
     with pytest.warns(RuntimeWarning, match="attention .* host 1 cannot run them"):
-        assert _verdict.sound_families() == ["delta rule"]
+        assert _verdict.sound_families() == ["delta rule", "matmul"]
     assert_attention_is_right()
 
 

@@ -120,6 +120,13 @@ def test_decode_reads_only_the_filled_cache(way, size, multiprocessors):
         assert_right(way(attention.decode, *case[:5]), expected)
 
 
+@gates.compiled_ways
+def test_decode_in_splits_that_are_no_power_of_two(way):
+    case = operands(3, 1, 520, 2, 1, 64, bounds=(0, np.array([[519], [130], [0]])))
+    with cards.tracing_for(multiprocessors=9):
+        assert_right(way(attention.decode, *case[:5]), reference(*case)[:2])
+
+
 @gates.ways(gates.emulate)
 @pytest.mark.parametrize(("axis", "kind"), [("data", AxisType.Explicit), ("head", AxisType.Auto)])
 def test_devices_sum_the_gradient_of_a_bias_that_they_share(way, axis, kind):

@@ -15,6 +15,7 @@ from tests.pallas.attention_cases import (
     forward_and_backward_on_a_mesh,
     operands,
 )
+from tests.pallas.structure import structures
 
 
 def shapes(*sizes, padded=False, packed=False, **options):
@@ -29,6 +30,7 @@ BIAS = jax.ShapeDtypeStruct((1, 1, 1024, 1024), jnp.bfloat16)
 TRAINING = {
     "SmolLM2, 1k": shapes(1, 1024, 1024, 9, 3, 64, padded=True),
     "SmolLM2, 512": shapes(1, 512, 512, 9, 3, 64, padded=True),
+    "Qwen3-8B, 512": shapes(2, 512, 512, 32, 8, 128, padded=True, packed=True),
     "Qwen3-8B, 1k": shapes(1, 1024, 1024, 32, 8, 128, padded=True, packed=True),
     "Qwen3.5-0.8B, 1k": shapes(1, 1024, 1024, 8, 2, 256, packed=True),
     "Qwen3-Next, 16k": shapes(1, 16384, 16384, 16, 2, 256, packed=True),
@@ -45,9 +47,8 @@ DECODING = {
 }
 # At 512 tokens there are no more tiles. At 1k there are 144, which cannot all run at once.
 TOO_FEW_BLOCKS = {"SmolLM2, 1k": 72, "SmolLM2, 512": 72}
-# Bytes that a thread may spill, by head size. At 64, `dkv` keeps 192 of its 240 registers in sums
-# and scores, and the rest fits in the others only as JAX 0.12 lowers it.
-SPILL_BUDGETS = {64: {"attention_dkv": 96}} if jax.__version_info__ < (0, 12) else {}
+# Bytes that a thread may spill. Sums, scores and a softcap's slope take 224 of the 240 registers.
+SPILL_BUDGETS = {"softcap and bias": {"attention_dkv": 64}}
 # The corners of what `obstacle` admits, where two workers leave the least shared memory.
 CORNERS = {
     "widest grid, head size 64": shapes(1, 9216, 9216, 2, 2, 64, grid=(96, 96)),
@@ -65,12 +66,21 @@ def test_the_corners_lower(name):
     assert {"attention_forward", "attention_dq"} < set(kernels)
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("name", "blocks"), [("SAM ViT-H windows", 132), ("SAM ViT-H global", 512)]
+)
+def test_the_grid_is_persistent_where_rows_are_short(name, blocks):
+    kernels = structures(jax.make_jaxpr(forward_and_backward)(*TRAINING[name]).jaxpr)
+    assert [kernel.blocks for kernel in kernels.values()] == [blocks] * 3
+
+
 @pytest.mark.compile
 @pytest.mark.parametrize("name", TRAINING)
 def test_training_compiles(name):
     kernels = h100.compile_for_h100(forward_and_backward, *TRAINING[name]).kernels
     assert {"attention_forward", "attention_dq"} < {kernel.name for kernel in kernels}
-    budget = SPILL_BUDGETS.get(TRAINING[name][0].shape[-1])
+    budget = SPILL_BUDGETS.get(name)
     h100.assert_sound(kernels, name, blocks=TOO_FEW_BLOCKS.get(name, 128), spilled_bytes=budget)
 
 
@@ -80,6 +90,21 @@ def test_decoding_compiles(name):
     kernels = h100.compile_for_h100(attention.decode, *DECODING[name][:5]).kernels
     assert [kernel.name for kernel in kernels] == ["attention_decode"]
     h100.assert_sound(kernels, name)
+
+
+@pytest.mark.compile
+def test_exponentials_run_while_a_wgmma_is_in_flight(monkeypatch):
+    """Read from the machine code, since ptxas moves a wait as early as it can."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
+    listing = h100.compile_for_h100(forward_and_backward, *TRAINING["Qwen3-8B, 1k"]).listing
+    hidden = {}
+    for name, code in re.findall(
+        r"\n\.text\.attention_([a-z]+)_\w+:(.*?)\sNOP;\n\.L", listing, re.S
+    ):
+        between_waits = code.split("WARPGROUP.DEPBAR.LE gsb0, 0x0")
+        hidden[name] = max(part.partition("HGMMA")[2].count("MUFU.EX2") for part in between_waits)
+    scores_of_a_thread = {"forward": 64, "dq": 64, "dkv": 32}
+    assert all(hidden[name] >= count for name, count in scores_of_a_thread.items()), hidden
 
 
 @pytest.mark.compile
@@ -99,4 +124,4 @@ def test_two_cards_gather_no_operand(kind, size):
     )
     assert len(compiled.kernels) == 3
     assert not compiled.collectives
-    h100.assert_sound(compiled.kernels, spilled_bytes=SPILL_BUDGETS.get(size))
+    h100.assert_sound(compiled.kernels)

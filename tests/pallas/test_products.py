@@ -50,6 +50,13 @@ def test_a_few_rows_among_many_groups(way):
     check_grouped(way, [0, 2, 0, 0, 1, *[0] * 7], 64 * 8, 128, multiprocessors=132)
 
 
+@pytest.mark.kernel
+def test_weights_that_the_kernels_cannot_cast_go_to_xla():
+    sizes, x = np.array([3, 5]), shaped(8, 64)
+    for dtype, kernels in {F32: ["grouped_product"], jnp.float8_e4m3fn: []}.items():
+        assert gates.lower(ops.grouped_matmul, x, shaped(2, 64, 64, dtype=dtype), sizes) == kernels
+
+
 def loss(x, w, targets, axes="cv"):
     op = functools.partial(projected_cross_entropy, w_axes=axes, implementation="pallas")
     return jax.value_and_grad(op, (0, 1))(x, w, targets)

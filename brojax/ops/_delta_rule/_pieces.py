@@ -51,7 +51,7 @@ def chain(
 ) -> PieceStates:
     """The state that each piece is given, if it passes on `state @ map + offset`."""
 
-    def link(state: Array, piece: tuple[Array, Array]) -> tuple[Array, Array]:
+    def link(state: Array, piece: tuple[Array, ...]) -> tuple[Array, Array]:
         return jnp.matmul(state, piece[0], precision="highest") + piece[1], state
 
     in_turn = (x.reshape(len(state), -1, *x.shape[1:]).swapaxes(0, 1) for x in (maps, offsets))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from brojax.ops._grouped._products import Products
+from brojax.ops._grouped._slots import Slots
 from brojax.ops._vjp import define_op, widen
 from brojax.sharding import per_shard
 
@@ -36,21 +37,26 @@ def routed_experts(
     return per_shard(local, x, chosen, shares, gate_up, down, axes=axes, result_axes=batch)
 
 
+def _forward(*operands: Array, products: Products) -> tuple[Array, tuple]:
+    y, *kept = _run(*operands, products=products)
+    return y, (*operands, *kept)  # Returned through jit, the weights would be copied.
+
+
 @functools.partial(jax.jit, static_argnames="products")
-def _forward(
+def _run(
     x: Array, chosen: Array, shares: Array, gate_up: Array, down: Array, *, products: Products
-) -> tuple[Array, tuple]:
+) -> tuple[Array, Slots, Array]:
     slots = products.slots(chosen, len(down))
     projected = products.multiply(slots.spread(x), gate_up, slots)
     gate, up = jnp.split(widen(projected), 2, -1)
     outputs = products.multiply((jax.nn.silu(gate) * up).astype(x.dtype), down, slots)
     y = (slots.collect(outputs) * widen(shares)[..., None]).sum(1)
-    return y.astype(x.dtype), (x, shares, gate_up, down, slots, projected)
+    return y.astype(x.dtype), slots, projected
 
 
 @functools.partial(jax.jit, static_argnames="products")
 def _backward(saved: tuple, g: Array, *, products: Products) -> tuple[Array | None, ...]:
-    x, shares, gate_up, down, slots, projected = saved
+    x, _, shares, gate_up, down, slots, projected = saved
     doutput, share = slots.spread(g), widen(slots.spread(shares.reshape(-1, 1)))
     gate, up = jnp.split(widen(projected), 2, -1)
     sigmoid = jax.nn.sigmoid(gate)

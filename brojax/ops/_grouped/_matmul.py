@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Integer
 
 from brojax.ops._checks import Checks
 from brojax.ops._grouped._products import Products
@@ -16,21 +16,21 @@ from brojax.sharding import per_shard
 def grouped_matmul(
     x: Float[Array, "M K"],
     w: Float[Array, "G K N"],
-    group_sizes: Int[Array, " G"],
+    group_sizes: Integer[Array, " G"],
     *,
     implementation: Implementation | None = None,
 ) -> Float[Array, "M N"]:
     """The first `group_sizes[0]` rows of x times `w[0]`, the next times `w[1]`, and so on.
 
     It multiplies in the dtype of x. A group may be empty, and the rows after the last group give
-    zeros. The backward saves x.
+    zeros. Traced sizes that are negative or do not fit give NaN. The backward saves x.
     """
     check = Checks("grouped_matmul")
     check.floats("x", x, "M K")
     check.floats("w", w, "G K N")
     check.integers("group_sizes", group_sizes, "G")
     needs = f"sizes >= 0 that add up to at most the {len(x)} rows of x"
-    check.values("group_sizes", group_sizes, lambda n: (n >= 0) & (n.cumsum() <= len(x)), needs)
+    check.values("group_sizes", group_sizes, functools.partial(_fits, rows=len(x)), needs)
 
     def local(x: Array, groups: Array, w: Array) -> Array:
         products = Products.settle("grouped_matmul", implementation, x, w, len(x))
@@ -42,10 +42,15 @@ def grouped_matmul(
         return jnp.zeros((len(x), w.shape[2]), jnp.result_type(x))
     ends = jnp.cumsum(group_sizes, dtype=jnp.int32)
     groups = (jnp.arange(len(x))[:, None] >= ends[None]).sum(1, keepdims=True)
-    return per_shard(local, x, groups, w, axes=("b", "b", ""), result_axes="b")
+    out = per_shard(local, x, groups, w, axes=("b", "b", ""), result_axes="b")
+    return out * jnp.where(_fits(group_sizes, len(x)).all(), 1, jnp.nan).astype(out.dtype)
 
 
-@functools.partial(jax.jit, static_argnames="products")
+def _fits(sizes: Array, rows: int) -> Array:
+    wide = sizes.astype(jnp.int32)  # A narrow type could not hold `rows`.
+    return (wide == sizes) & (wide >= 0) & (wide <= rows) & (wide.cumsum() <= rows)
+
+
 def _forward(x: Array, w: Array, groups: Array, *, products: Products) -> tuple[Array, tuple]:
     slots = products.slots(groups, len(w))
     return slots.collect(products.multiply(slots.spread(x), w, slots))[:, 0], (x, w, slots)

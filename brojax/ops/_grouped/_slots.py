@@ -22,16 +22,18 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(pairs: int, groups: int, *, for_kernels: bool) -> Tiling:
-    """A tile holds a little more than a group's mean run, since each reads a whole matrix.
+    """Each tile reads a whole matrix, and each group may need a tile of padding.
 
-    A CPU takes one tile while it is in the cache. Only many at once fill an accelerator.
+    For the kernels, one tile holds a little more than a group's mean run. A CPU still has the
+    matrix in its cache, so it takes two. XLA fills an accelerator only with many tiles at once.
     """
-    run = 1.25 * pairs / groups
+    run = pairs / groups
     if for_kernels:
-        rows, at_once = kernels.rows_of_a_tile(run), 1
+        rows, at_once = kernels.rows_of_a_tile(1.25 * run), 1
+    elif target().is_cpu:
+        rows, at_once = min(8 * math.ceil(1.25 * run / 2 / 8), 256), 1
     else:
-        unit, most, at_once = (8, 256, 1) if target().is_cpu else (32, 512, 32)
-        rows = min(unit * math.ceil(run / unit), most)
+        rows, at_once = min(32 * math.ceil(run / 32), 512), 32
     # Decoding: few pairs share a group, so each has a tile to itself, and nothing is sorted.
     return Tiling(1 if 2 * pairs <= groups else rows, at_once)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from brojax import ops
+from brojax.ops._delta_rule import mix_token
 
 TOLERANCE = 0.02  # On norm(error) / norm(reference). Rounding to bfloat16 gives about 0.004.
 _HEADS = 36  # Enough that attention has two workers in a block, as it does in training.
@@ -73,12 +74,30 @@ def _delta_rule(op: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     return op(q, k / 16, v, log_decay, beta, initial_state=state, **options)
 
 
+def _token(x: Any, taps: Any, state: Any, **options: Any) -> Any:
+    """The history and the projections of two value heads are all cut from x."""
+    history, qkv, z, raw = x[:, :3], x[:, 3:4], x[:, 4:, :256], x[:, 4:, 256:260]
+    weights = taps, jnp.array([-3.0, 1.0]), jnp.array([1.0, -2.0]), jnp.linspace(1, 2, 128)
+    cache = state.astype(jnp.float32), history
+    return mix_token((qkv, z, raw[..., :2], raw[..., 2:]), cache, weights, epsilon=1e-6, **options)
+
+
+def _grouped(sizes: list[int], x: Any, w: Any, *, wide: bool = False, **options: Any) -> jax.Array:
+    return ops.grouped_matmul(x, w.astype(jnp.float32) if wide else w, jnp.array(sizes), **options)
+
+
+def _loss(x: Any, w: Any, **options: Any) -> jax.Array:
+    total = ops.linear_cross_entropy(x / 16, w, jnp.arange(len(x)) * 7, **options)
+    return jnp.stack([total, total])  # A scalar's cotangent would be sin(0).
+
+
 def _heads(length: int, size: int, heads: int = _HEADS) -> tuple[tuple[int, ...], ...]:
     return (1, length, heads, size), *[(1, length, heads // 2, size)] * 2
 
 
-def _grid(rows: int, columns: int, size: int) -> tuple[tuple[int, ...], ...]:
-    return *[(1, rows, columns, _HEADS, size)] * 3, (2 * rows - 1, size), (2 * columns - 1, size)
+def _grid(rows: int, columns: int, size: int, batch: int = 1) -> tuple[tuple[int, ...], ...]:
+    tables = (2 * rows - 1, size), (2 * columns - 1, size)
+    return *[(batch, rows, columns, _HEADS, size)] * 3, *tables
 
 
 def _recurrence(length: int, heads: int = 2) -> tuple[tuple[int, ...], ...]:
@@ -103,7 +122,8 @@ TRIALS = {
         Trial("attention with a bias and a softcap", _biased, (*_heads(200, 64), (1, 1, 200, 200))),
         Trial("varlen attention", _varlen, ((300, _HEADS, 80),) * 3),
         Trial("decode attention", _decode, ((2, 1, 4, 128), (2, 1024, 1, 128), (2, 1024, 1, 128))),
-        Trial("rel-pos attention, windowed", _rel_pos, _grid(14, 14, 80)),
+        # With two windows there are more jobs than multiprocessors, so some blocks take two.
+        Trial("rel-pos attention, windowed", _rel_pos, _grid(14, 14, 80, batch=2)),
         Trial("rel-pos attention, global", _rel_pos, _grid(8, 64, 64)),
     ),
     "delta rule": (
@@ -112,11 +132,30 @@ TRIALS = {
             functools.partial(_delta_rule, ops.gated_delta_rule),
             _recurrence(300),
         ),
+        Trial(
+            "a long row in pieces",
+            functools.partial(_delta_rule, ops.gated_delta_rule),
+            _recurrence(4200),
+        ),
+        Trial("a delta net's token", _token, ((3, 5, 512), (4, 1, 512), (3, 2, 128, 128))),
         # Over fewer heads, the rounding of one gate's gradient could pass for a fault.
         Trial(
             "gated delta rule step",
             functools.partial(_delta_rule, ops.gated_delta_rule_step),
             _recurrence(1, heads=16),
         ),
+    ),
+    "matmul": (
+        Trial(
+            "grouped matmul on float32 weights",
+            functools.partial(_grouped, [0, 700, 1, 0, 333, 90], wide=True),
+            ((1130, 600), (6, 600, 2600)),
+        ),
+        Trial(
+            "grouped matmul of a few rows",
+            functools.partial(_grouped, [0, 2, 0, 0, 1, 0]),
+            ((3, 600), (6, 600, 200)),
+        ),
+        Trial("linear cross entropy", _loss, ((600, 600), (600, 7000))),
     ),
 }

@@ -74,8 +74,8 @@ def _kernel(
         return total
 
     def compute(worker: jax.Array) -> None:
-        total = lax.fori_loop(0, schedule.count, visit, _tiles.full((ROWS, ROWS), 0.0))
+        total = lax.fori_loop(0, schedule.steps, visit, _tiles.full((ROWS, ROWS), 0.0))
         batch, head, i, j = ours
         _tiles.store(total, staging, output.at[batch, head, span(i, ROWS), span(j, ROWS)])
 
-    specialise(1, ring, schedule.count, sources, compute)
+    specialise(1, ring, schedule.steps, sources, compute)

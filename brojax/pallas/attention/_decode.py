@@ -5,6 +5,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
@@ -50,12 +51,16 @@ def decode(
     lse = lse[..., : group * length].reshape(batch, splits, heads, length).swapaxes(0, 1)
 
     lse = jnp.broadcast_to(lse.mT[..., None], out.shape)
-    out, lse = lax.reduce((out.astype(jnp.float32), lse), (0.0, -jnp.inf), _joined, (0,))
-    return out.astype(q.dtype), jnp.where(lse == -jnp.inf, 0, lse)[..., 0].mT
+    both = lax.complex(out.astype(jnp.float32), lse)
+    both = lax.reduce(both, np.complex64(complex(0, -np.inf)), _joined, (0,))
+    return both.real.astype(q.dtype), jnp.where(both.imag == -jnp.inf, 0, both.imag)[..., 0].mT
 
 
-def _joined(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Two splits' outputs and log-sum-exps as one. As a single reduction, this is one launch."""
-    lse = jnp.logaddexp(one[1], other[1])
+def _joined(one: Array, other: Array) -> Array:
+    """Two splits as one. Each is a complex number that holds an output and its log-sum-exp.
+
+    XLA fuses a reduction of one array with its consumer, and gives one of two arrays a launch.
+    """
+    lse = jnp.logaddexp(one.imag, other.imag)
     shift = jnp.where(lse == -jnp.inf, 0, lse)
-    return one[0] * jnp.exp(one[1] - shift) + other[0] * jnp.exp(other[1] - shift), lse
+    return lax.complex(sum(x.real * jnp.exp(x.imag - shift) for x in (one, other)), lse)

@@ -82,7 +82,7 @@ def _kernel(inputs: Any, outputs: Any, rings: Any, *, jobs: Jobs, queries: int, 
                 masked = step < heads * visits.masked
                 return Block(problem, batch, *place(step), keys(worker), masked, transposed=True)
 
-            sums, ours = _sums([*outputs], block_at, heads * visits.count, owned, *rings), owned()
+            sums, ours = _sums([*outputs], block_at, heads * visits.steps, owned, *rings), owned()
             if "k" in sums:
                 sums["k"] *= problem.scale
             _tiles.store_all(
@@ -93,7 +93,7 @@ def _kernel(inputs: Any, outputs: Any, rings: Any, *, jobs: Jobs, queries: int, 
             )
 
         return Job(
-            heads * visits.count,
+            heads * visits.steps,
             lambda worker: problem.source(batch, head * heads, keys(worker)),
             lambda step: problem.source(batch, *place(step)),
             work,
@@ -123,8 +123,8 @@ def _sums(
         sums = _tiles.finish(pending, leaving=1)
         release_before(step)
         tiles |= cotangent_ring.wait(step)
+        scores, slope = block.scores(_tiles.finish(product))
         dweights = block.start_weight_gradients(tiles) if "k" in wanted else None
-        scores, slope = block.scores(_tiles.finish(product, leaving=int("k" in wanted)))
         weights = block.weights(tiles, scores)
         factors = {"v": (weights, tiles["g"])}  # dv = Pᵀ g, and dk = scale·dSᵀ q.
         if dweights is not None:

@@ -61,13 +61,13 @@ def _kernel(inputs: Any, outputs: Any, rings: Any, *, jobs: Jobs, keys: int) -> 
                 spans = queries(worker), span(visits.block(step), keys)
                 return Block(problem, batch, head, *spans, step < visits.masked)
 
-            sums, ours = _sums(block_at, visits.count, owned, *rings), owned()
+            sums, ours = _sums(block_at, visits.steps, owned, *rings), owned()
             sums["q"] *= problem.scale
             into = dataclasses.replace(problem, **outputs).source(batch, head, queries(worker))
             _tiles.store_all(*((total, ours[name], into(name)) for name, total in sums.items()))
 
         return Job(
-            visits.count,
+            visits.steps,
             lambda worker: problem.source(batch, head, queries(worker)),
             lambda step: problem.source(batch, head, span(visits.block(step), keys)),
             work,
@@ -90,8 +90,9 @@ def _sums(
         product = block.start_scores(tiles)
         sums = _tiles.finish(pending, leaving=1)
         key_ring.release_before(step)
-        dweights = block.start_weight_gradients(tiles | value_ring.wait(step))
-        scores, slope = block.scores(_tiles.finish(product, leaving=1))
+        tiles |= value_ring.wait(step)
+        scores, slope = block.scores(_tiles.finish(product))
+        dweights = block.start_weight_gradients(tiles)  # Any sooner, and masks would spill.
         ds = block.score_gradients(tiles, block.weights(tiles, scores), dweights, slope)
         value_ring.release(step)
         ds = ds.astype(tiles["q"].dtype)

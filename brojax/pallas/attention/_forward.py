@@ -79,11 +79,11 @@ def _kernel(
     rings, lse_staging, turn_barriers = scratch
 
     def job_at(batch: jax.Array, head: jax.Array, tile: jax.Array) -> Job:
-        row, (batch, split) = batch, unravel(batch, (len(problem.q), splits))
+        row, (batch, split) = batch, unravel(batch, (problem.q.shape[0], splits))
         # Under a causal mask the last queries take longest, so they start first.
         tile = pl.cdiv(problem.q.shape[1], jobs.workers * ROWS) - 1 - tile
         visits = stretch(problem, batch, decoded, keys) if decoded else schedule.read(batch, tile)
-        steps = lax.div(visits.count - split + splits - 1, jnp.int32(splits))
+        steps = lax.div(visits.steps - split + splits - 1, jnp.int32(splits))
 
         def queries(worker: Any) -> pl.Slice:
             return span(tile * jobs.workers + worker, ROWS)

@@ -22,6 +22,7 @@ from brojax.pallas.attention._limits import ROWS, SHORT_ROW
 from brojax.pallas.attention._problem import Problem
 
 _L2_CACHE = 32 << 20  # The part of it that the streams can count on.
+_FOR_RESULTS = 2048  # Bytes of shared memory that a kernel may ask for beside its rings.
 
 
 class Job(NamedTuple):
@@ -61,7 +62,8 @@ class Jobs(NamedTuple):
         fitting = slots_that_fit(problem.buffers(1, tile.size, *streamed[1]), (ours, first), room)
         second = problem.buffers(max(min(fitting, tile.slots), 1), tile.size, *streamed[1])
         blocks = math.prod(shape)
-        if problem.span <= SHORT_ROW and slots_that_fit(ours, (first, second), room) > 1:
+        has_room = slots_that_fit(ours, (first, second), room - _FOR_RESULTS) > 1
+        if problem.span <= SHORT_ROW and has_room:
             blocks = min(blocks, max(problem.card.multiprocessors, 1))
         jobs = cls(tuple(order.items()), workers, blocks)
         ours = problem.buffers(workers * (1 + jobs.is_persistent), ROWS, *owned)

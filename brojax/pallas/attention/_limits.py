@@ -15,11 +15,13 @@ SHORT_ROW = 512  # Up to so many keys, a job is too short to hide the wait for i
 _HEAD_SIZES = (64, 96, 128, 256)
 
 
-def tile(kernel: str, head_size: int, *, dense_bias: bool, grid_width: int) -> Tile:
-    """The table's, unless a bias needs some of the registers."""
-    listed = tile_of(kernel, head_size)
-    has_room = kernel == "attention_forward" and head_size < 128 and grid_width <= 128
-    return listed._replace(size=64) if dense_bias or (grid_width and not has_room) else listed
+def tile(kernel: str, head_size: int, span: int, *, is_plain: bool, grid_width: int) -> Tile:
+    """The table's, unless a bias, a softcap or a persistent grid needs some of the registers."""
+    listed, is_forward = tile_of(kernel, head_size), kernel == "attention_forward"
+    room_for_a_grid = 128 if is_forward and head_size < 128 else 0
+    is_crowded = is_forward and span <= SHORT_ROW and head_size > 64
+    fits = is_plain and grid_width <= room_for_a_grid and not is_crowded
+    return listed if fits else listed._replace(size=64)
 
 
 def workers(length: int, heads: int, card: Card) -> int:

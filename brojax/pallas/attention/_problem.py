@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +61,9 @@ class Problem:
 
     def tiling(self, kernel: str) -> Tile:
         width = 0 if self.grid_bias is None else self.grid_bias.shape[-1]
+        is_plain = self.bias is None and self.softcap is None
         return _limits.tile(
-            kernel, self.q.shape[-1], dense_bias=self.bias is not None, grid_width=width
+            kernel, self.q.shape[-1], self.span, is_plain=is_plain, grid_width=width
         )
 
     def cost(self, products: int) -> Cost:
@@ -109,7 +111,7 @@ def prepare(
         return pad(x.astype(jnp.int32), {1: _READ}, mode="edge")
 
     first, last = jnp.maximum(visibility.first, 0), jnp.minimum(visibility.last, keys - 1)
-    extras = {}
+    extras: dict[str, Any] = {}
     if visibility.key_mask is not None:
         positions = jnp.where(visibility.key_mask, jnp.arange(keys, dtype=jnp.int32), -1)
         extras["key_positions"] = pad(positions, {1: _READ}, constant_values=-1)

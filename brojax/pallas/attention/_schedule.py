@@ -46,10 +46,10 @@ def classify(problem: Problem, queries: int, keys: int) -> Int[Array, "B query_b
 
 
 class Visits(NamedTuple):
-    """Visit `block(i)` for each i below `count`. The first `masked` need a mask."""
+    """Visit `block(i)` for each i below `steps`. The first `masked` need a mask."""
 
     block: Callable[[jax.Array], jax.Array]
-    count: jax.Array
+    steps: jax.Array
     masked: jax.Array
 
 

@@ -9,3 +9,4 @@ from ._serial import backward_passes as backward_passes
 from ._serial import forward_pass as forward_pass
 from ._serial import summarise as summarise
 from ._step import recur as recur
+from ._token import mix_token as mix_token

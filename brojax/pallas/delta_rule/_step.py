@@ -9,8 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from brojax.pallas._launch import Cost, index_along, launch
-from brojax.pallas._tiles import PER_COLUMN, PER_ROW, load, per_column, per_row, store, tiled
+from brojax.pallas._launch import Cost, index_along, launch_updating
+from brojax.pallas._tiles import PER_COLUMN, PER_ROW, Ref, load, per_column, per_row, store, tiled
 
 COLUMNS = 32  # 128 bytes of each row of the state, and 128 blocks for 32 heads of 128.
 
@@ -27,39 +27,42 @@ def recur(
 ) -> tuple[Float[Array, "B T H dv"], Float[Array, "B H dk dv"]]:
     """The output and the last state. Both states are the usual way round, and float32."""
     batch, heads, dk, dv = state.shape
-    length, group, shape = v.shape[1], heads // k.shape[2], (dk, COLUMNS)
+    length, group = v.shape[1], heads // k.shape[2]
 
-    def body(inputs: Any, outputs: Any, scratch: Any) -> None:
-        q, k, v, log_decay, beta, first_state = inputs
-        (out, last_state), (out_staging, state_staging) = outputs, scratch
+    def body(old: Ref, new: Ref, inputs: Any, out: Ref, scratch: Any) -> None:
+        (q, k, v, log_decay, beta), (out_staging, state_staging) = inputs, scratch
         b, h = index_along("batch"), index_along("head")
         columns = pl.ds(index_along("columns") * COLUMNS, COLUMNS)
 
         def step(t: jax.Array, state: jax.Array) -> jax.Array:
-            query, key = (
-                per_row(
-                    load(x.at[b, t, lax.div(h, jnp.int32(group))], PER_ROW).astype(jnp.float32),
-                    shape,
-                )
-                for x in (q, k)
-            )
-            value = load(v.at[b, t, h, columns], PER_COLUMN).astype(jnp.float32)
-            state *= jnp.exp(log_decay[b, t, h])
-            written = beta[b, t, h] * (value - (key * state).sum(0))
-            state += key * per_column(written, shape)
-            store(scale * (query * state).sum(0), out_staging, out.at[b, t, h, columns])
+            query, key = (load(x.at[b, t, lax.div(h, jnp.int32(group))], PER_ROW) for x in (q, k))
+            value = load(v.at[b, t, h, columns], PER_COLUMN)
+            read, state = advance_token(query, key, value, log_decay[b, t, h], beta[b, t, h], state)
+            store(scale * read, out_staging, out.at[b, t, h, columns])
             return state
 
-        state = lax.fori_loop(0, length, step, load(first_state.at[b, h, :, columns]))
-        store(state, state_staging, last_state.at[b, h, :, columns])
+        last = lax.fori_loop(0, length, step, load(old.at[b, h, :, columns]))
+        store(last, state_staging, new.at[b, h, :, columns])
 
-    out, last_state = launch(
+    out, state = launch_updating(
         body,
-        (q, k, v, log_decay, beta, state),
-        tuple(jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (v, state)),
-        (plgpu.SMEM((COLUMNS,), jnp.float32), tiled(*shape, dtype=jnp.float32)),
+        state,
+        (q, k, v, log_decay, beta),
+        jax.ShapeDtypeStruct(v.shape, jnp.float32),
+        (plgpu.SMEM((COLUMNS,), jnp.float32), tiled(dk, COLUMNS, dtype=jnp.float32)),
         name="delta_rule_step",
         grid={"batch": batch, "head": heads, "columns": dv // COLUMNS},
         cost=Cost(7 * length * state.size),
     )
-    return out.astype(v.dtype), last_state
+    return out.astype(v.dtype), state
+
+
+def advance_token(
+    query: Array, key: Array, value: Array, log_decay: Array, beta: Array, state: Array
+) -> tuple[Array, Array]:
+    """The unscaled output and the next state. Queries and keys are `PER_ROW` vectors."""
+    query, key = (per_row(x.astype(jnp.float32), state.shape) for x in (query, key))
+    state *= jnp.exp(log_decay)
+    written = beta * (value.astype(jnp.float32) - (key * state).sum(0))
+    state += key * per_column(written, state.shape)
+    return (query * state).sum(0), state

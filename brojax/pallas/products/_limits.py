@@ -37,6 +37,8 @@ def obstacle(x: jax.Array, w: jax.Array) -> str | None:
     """Why the kernels cannot multiply these, or None if they can."""
     if x.dtype not in (jnp.bfloat16, jnp.float16):
         return f"takes bfloat16 or float16, and x is {x.dtype}"
+    if w.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        return f"takes weights in bfloat16, float16 or float32, and w is {w.dtype}"
     if 0 in (*x.shape, *w.shape):
         return f"takes no empty operand, and x is {x.shape} and w is {w.shape}"
     return None

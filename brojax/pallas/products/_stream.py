@@ -86,8 +86,8 @@ class _Jobs(NamedTuple):
     across: int
     blocks: int
 
-    def count(self, tiles: Array | int) -> Array:
-        """This block's, in the bands that hold so many tiles."""
+    def among(self, tiles: Array | int) -> Array:
+        """How many jobs this block has in the bands that hold so many tiles."""
         tiles = jnp.minimum(BAND * _div(tiles + BAND - 1, BAND), self.tiles)
         return _div(tiles * self.across + self.blocks - 1 - index_along("block"), self.blocks)
 
@@ -105,7 +105,7 @@ def _kernel(
     (x, w, groups, filled), (out, further), (ring, staging, cast) = operands, outputs, scratch
     (workers, _, columns), rows = staging.shape, ring.buffers["x"].shape[1]
     steps = x.shape[2] // DEPTH
-    all_steps = jobs.count(filled[0]) * steps
+    all_steps = jobs.among(filled[0]) * steps
     top = 0 * all_steps  # Traced, since a tile may reach past its rows. TMA reads zeros there.
 
     def sources(step: Array) -> Source:
@@ -130,7 +130,7 @@ def _kernel(
             ring.release(step)
             return sums
 
-        @pl.loop(0, jobs.count(jobs.tiles))
+        @pl.loop(0, jobs.among(jobs.tiles))
         def _(nth: Array) -> None:
             end = jnp.minimum((nth + 1) * steps, all_steps)  # Empty bands only store their zeros.
             sums = lax.fori_loop(nth * steps, end, add, _tiles.full((rows, columns), 0.0))

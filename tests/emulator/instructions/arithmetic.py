@@ -26,6 +26,7 @@ FUNCTIONS = {
     "min": np.fmin, "max": np.fmax, "min.NaN": np.minimum, "max.NaN": np.maximum,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
     "ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal, "tanh": np.tanh,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
 }  # fmt: skip
 ORDERS = {
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
@@ -38,7 +39,7 @@ ORDERS = {
     f"<name:mul|mad>.lo.<type:{INTEGER}>",
     f"<name:and|or|xor|not>.<type:{BITS}|pred>",
     f"<name:add|sub|mul|fma|neg|abs|(?:min|max)(?:.NaN)?>(?:.rn)?.<type:{FLOAT}>",
-    "<name:div|rcp|ex2|lg2|tanh>.(?:rn|full|approx)<flush:.ftz|>.<type:f32>",
+    "<name:div|rcp|rsqrt|ex2|lg2|tanh>.(?:rn|full|approx)<flush:.ftz|>.<type:f32>",
 )
 def elementwise(group, to, *operands, name, type, flush=""):
     values = [group.read(x, type) for x in operands]
@@ -140,6 +141,13 @@ def move(group, to, source, *, type):
 )
 def convert(group, to, x, *, result, type):
     group.write(to, group.read(x, type).astype(TYPES[result]))
+
+
+@instruction(f"cvt.<result:[su]8>.<type:{INTEGER}>")
+def narrow(group, to, x, *, result, type):
+    """No register is so narrow, so the byte is extended again to fill it."""
+    register = result[0] + ("16" if to.startswith("%rs") else "32")
+    group.write(to, group.read(x, type).astype(TYPES[result]).astype(TYPES[register]))
 
 
 @instruction("cvt.rn.<result:f16|bf16>x2.f32")
