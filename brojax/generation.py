@@ -101,7 +101,8 @@ def _decode(
             yield ids, valid
 
 
-@functools.partial(jax.jit, static_argnames="structure", donate_argnames="cache")
+# A decoder reads only one of its layers' counts, and jit would not reuse the others' buffers.
+@functools.partial(jax.jit, static_argnames="structure", donate_argnames="cache", keep_unused=True)
 def _extend(
     structure: Any, weights: list[Array], cache: Cache, inputs: dict[str, Any]
 ) -> tuple[Float[Array, "B V"], Cache]:

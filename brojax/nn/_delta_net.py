@@ -141,7 +141,11 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[Float[Array, "B T C"], DeltaNetCache]:
         """Continue from `cache`. The tokens after a row's first `lengths` leave no trace in it."""
         check = self._check(x)
-        check.shape("cache", cache.state, "B H dk dv")
+        earlier, channels = self.conv1d.kernel_size[0] - 1, self.conv1d.in_features
+        check.shape(
+            "cache", cache.state, f"B {self.num_heads} {self.head_dim} {self.value_head_dim}"
+        )
+        check.shape("cache", cache.history, f"B {earlier} {channels}")
         check.integers("lengths", lengths, "B")
         tokens, real = x.shape[1], None
         if lengths is not None:

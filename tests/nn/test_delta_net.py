@@ -90,3 +90,6 @@ def test_bad_arguments_are_named():
         layer(x[0])
     with pytest.raises(ValueError, match="lengths holds 4; it needs 0 to 3"):
         layer.extend(layer.init_cache(2), x, lengths=np.array([1, 4]))
+    for other in (build(conv_size=2), build(value_head_dim=3)):
+        with pytest.raises(ValueError, match="cache has shape"):
+            layer.extend(other.init_cache(2), x[:, :1])

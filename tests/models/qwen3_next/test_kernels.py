@@ -65,4 +65,5 @@ def test_a_train_step_and_a_decoding_step_of_the_80b_lower_for_cuda():
     decoding = gates.lower(decode, model, ids)
     stages = ("pairs", "forward", "backward", "gradients")
     assert {f"delta_rule_{stage}" for stage in stages} | {"attention_dq"} <= set(training)
-    assert {"delta_rule_step", "attention_decode"} <= set(decoding)
+    assert {"grouped_product", "grouped_outer", "loss_logits"} <= set(training)
+    assert set(decoding) == {"delta_net_token", "attention_decode", "grouped_product"}
