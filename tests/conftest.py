@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import types
 
@@ -16,6 +17,9 @@ shapes.install()
 # only one for each core. With too few, a kernel of several warpgroups deadlocks.
 os.environ.setdefault("PJRT_NPROC", "8")
 jax.config.update("jax_num_cpu_devices", 2)
+
+# Tracing makes many short-lived objects, and looking for cycles among them takes 6% of the time.
+gc.set_threshold(20_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=8, database=None)
 settings.load_profile("seeded")
