@@ -15,6 +15,7 @@ from flax import nnx
 
 from benchmarks.cost.models import CACHED, OBJECTS, PATCHES, TOKENS
 from brojax import nn
+from brojax.pallas._launch import size_in_bytes
 from brojax.training._step import named_variables
 
 PIXELS = PATCHES**2
@@ -45,10 +46,6 @@ def of_decoding(model, cache):
         else:  # A state is written back whole.
             floors["delta_net"] += Floor(1, 2 * size_in_bytes(layer))
     return {part: floor for part, floor in floors.items() if part != "vision_tower"}
-
-
-def size_in_bytes(arrays):
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
 def _of_products(model, tokens, keys, *, products):

@@ -16,6 +16,7 @@ from benchmarks.cost.hlo import launches
 from benchmarks.cost.models import CACHED, batch_for
 from brojax._catalogue import absent_mesh, planning_for
 from brojax.generation import _extend
+from brojax.pallas._launch import size_in_bytes
 from brojax.training._rehearsal import Rehearsal
 from brojax.training._step import Learner
 
@@ -42,7 +43,7 @@ def train_step(subject, card):
         step = Rehearsal(Learner(model, optimizer, mesh=mesh, **options))
         gradients, update, peak = step.compile(batch_for(model), options=_QUICKLY)
     parts = by_part(gradients) | {"update": [x for part in update for x in launches(part)]}
-    return Step(parts, floors.of_training(model), peak, 4 * floors.size_in_bytes(model))
+    return Step(parts, floors.of_training(model), peak, 4 * size_in_bytes(model))
 
 
 def decode_step(subject, card):
@@ -61,7 +62,7 @@ def decode_step(subject, card):
         program = _extend.lower(structure, *operands).compile(_QUICKLY | {"xla_dump_to": folder})
         (thunks,) = Path(folder).glob("*_extend*thunk_sequence_after_thunk_passes.txt")
         graphs = re.findall(r"^\d+: k(\w+)", thunks.read_text(), re.MULTILINE)
-    needs, held = program.memory_analysis(), floors.size_in_bytes((model, cache))
+    needs, held = program.memory_analysis(), size_in_bytes((model, cache))
     peak = held + needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
     return Step(by_part([program]), floors.of_decoding(model, cache), peak, held, graphs)
 
