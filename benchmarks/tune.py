@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from brojax import ops
+from brojax.pallas._cards import acting_as, instructions
 from brojax.pallas._stand_in import stand_in
-from brojax.pallas._tile_table import TILES, Tile, trying
+from brojax.pallas._tile_table import TILES, Tile, tile_of, trying
 
 TOLERANCE = 0.02  # On norm(difference) / norm(result), from the table's own tile.
 ROUNDS, QUEUED = 5, 10
@@ -65,8 +66,8 @@ def loss(_, toy):
     return op, ((rows, depth), (depth, words))
 
 
-def tiles(sizes, slots):
-    return [Tile(*tile) for tile in itertools.product(sizes, slots)]
+def tiles(sizes, slots, rows=(64,)):
+    return [Tile(*tile) for tile in itertools.product(sizes, slots, rows)]
 
 
 # For each kernel: its work, the gradients that only it computes, and the tiles to try.
@@ -80,11 +81,19 @@ KERNELS = {
     "grouped_outer": (experts, (1,), tiles((64, 128), (3, 8))),
     "loss_logits": (loss, (), tiles((64, 128), (3, 8))),
 }
+# With `mma`, attention takes fewer keys in a step, and the forward may take more queries.
+ON_MMA = dict.fromkeys(("attention_dq", "attention_dkv"), tiles((32, 64), (2, 3))) | {
+    "attention_forward": tiles((32, 64), (2, 3), (64, 128)),
+    "attention_decode": tiles((32, 64), (2, 3, 4)),
+    "delta_rule_pass": [],
+}
 
 
 def measure(key, toy):
     """For each tile, the table's first: its seconds, or why it has none."""
     work, wanted, alternatives = KERNELS[key[0]]
+    if not instructions().overlaps:
+        alternatives = ON_MMA.get(key[0], alternatives)
     op, shapes = work(key[1], toy)
     operands = [jax.random.normal(jax.random.key(i), x, jnp.bfloat16) for i, x in enumerate(shapes)]
 
@@ -92,15 +101,15 @@ def measure(key, toy):
         out, backward = jax.vjp(op, *operands)
         return [out, *(backward(out)[i] for i in wanted)]
 
-    way = stand_in.value  # Another thread would not see it.
+    way, card = stand_in.value, acting_as.value  # Another thread would not see them.
 
     def compiled(tile):
-        with stand_in(way), trying((key, tile)):
+        with stand_in(way), acting_as(card), trying((key, tile)):
             return functools.partial(jax.jit(results).lower(*operands).compile(), *operands)
 
     with ThreadPoolExecutor() as pool:
-        jobs = {x: pool.submit(compiled, x) for x in dict.fromkeys([TILES[key], *alternatives])}
-    found, expected = {}, jobs[TILES[key]].result()()
+        jobs = {x: pool.submit(compiled, x) for x in dict.fromkeys([tile_of(*key), *alternatives])}
+    found, expected = {}, jobs[tile_of(*key)].result()()
     for tile, job in jobs.items():
         try:
             found[tile] = [] if all(map(agrees, job.result()(), expected)) else "wrong"
@@ -132,7 +141,8 @@ def main(arguments=None):
     parser.add_argument("filters", nargs="*", help="such as attention_dq/128; by default all")
     parser.add_argument("--toy", action="store_true", help="only check that every tile runs")
     options = parser.parse_args(arguments)
-    keys = [key for key in TILES if any(x in f"{key[0]}/{key[1]}" for x in options.filters or [""])]
+    table, filters = TILES[instructions()], options.filters or [""]
+    keys = [key for key in table if any(x in f"{key[0]}/{key[1]}" for x in filters)]
     if not keys:
         parser.error(f"no kernel matches {options.filters}")
     print(f"# {jax.devices()[0].device_kind}. Each line can go into brojax/pallas/_tile_table.py.")
@@ -141,8 +151,8 @@ def main(arguments=None):
         found = measure(key, options.toy)
         times = {tile: x for tile, x in found.items() if not isinstance(x, str)}
         found |= {tile: f"{1e3 * x:.3f} ms" for tile, x in times.items()}
-        tried = ", ".join(f"{size}x{slots} {x}" for (size, slots), x in found.items())
-        best = min(times, key=times.get, default=TILES[key])
+        tried = ", ".join(f"{'x'.join(map(str, tile))} {x}" for tile, x in found.items())
+        best = min(times, key=times.get, default=table[key])
         print(f"{key}: Tile{tuple(best)},  # {tried}", flush=True)
         is_sound &= "wrong" not in found.values()
     return int(not is_sound)

@@ -1,9 +1,38 @@
 """What one attention call computes, in the form that the XLA path and the kernels share."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
+
+
+class Band(NamedTuple):
+    """What is certain before the run: a query at position p sees no key outside these limits.
+
+    A row's queries have consecutive positions. None means no limit, or not known.
+    """
+
+    behind: int | None = None  # p - behind <= key
+    ahead: int | None = None  # key <= p + ahead
+    start: int | None = None  # The position of every row's first query.
+    is_tight: bool = False  # Nothing but padding narrows the limits at run time.
+
+    def extent(self, query: int, count: int, keys: int) -> int:
+        """Over how many keys at most the bounds of `count` queries of one row spread."""
+        if self.start is None:
+            if self.behind is None or self.ahead is None:
+                return keys
+            return min(self.behind + count + self.ahead, keys)
+        position = self.start + query
+        lowest = 0 if self.behind is None else max(position - self.behind, 0)
+        end = keys if self.ahead is None else min(position + count + self.ahead, keys)
+        return max(end - lowest, 0)
+
+
+@jax.tree_util.register_static
+class Longest(int):
+    """A `max_seqlen_k` that holds by construction. Beside traced offsets, an int is only a hint."""
 
 
 @jax.tree_util.register_dataclass
@@ -20,6 +49,7 @@ class Visibility:
     key_mask: Bool[Array, "B S"] | None = None
     # The bounds span a segment from end to end, but other segments may lie in between.
     segment_ids: Int[Array, "B T"] | None = None
+    band: Band = dataclasses.field(default=Band(), metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

@@ -29,6 +29,8 @@ CATALOGUE = {
     "L4": Listed("NVIDIA L4", 58, 23.6e9, 0.3e12, 121e12),
     "RTX3090": Listed("NVIDIA GeForce RTX 3090", 82, 25.4e9, 0.936e12, 71e12),
     "RTX4090": Listed("NVIDIA GeForce RTX 4090", 128, 25.3e9, 1.008e12, 165e12),
+    "RTX5090": Listed("NVIDIA GeForce RTX 5090", 170, 33.6e9, 1.792e12, 209.5e12),
+    "B200": Listed("NVIDIA B200", 148, 191.0e9, 8.0e12, 2250e12),
 }
 
 _DESCRIPTION = """
@@ -59,7 +61,7 @@ def absent_devices(card: Listed, count: int = 1) -> list[Any]:
         **card._asdict(),
         major=generation // 10,
         minor=generation % 10,
-        features="feature_extension: ACCELERATED_FEATURES" if generation == 90 else "",
+        features="feature_extension: ACCELERATED_FEATURES" if generation >= 90 else "",
         shared=shared,
         whole_shared=shared + 1024,
     )

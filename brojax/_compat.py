@@ -9,6 +9,13 @@ PALLAS_JAX_VERSION = "0.11.2"
 HAS_PALLAS = jax.__version_info__ >= tuple(map(int, PALLAS_JAX_VERSION.split(".")))
 
 
+def read_only_ref(transforms: tuple[Any, ...] = ()) -> Any:
+    """The type of a ref that inline Mosaic code only reads. JAX 0.11 cannot say so."""
+    from jax.experimental.pallas.mosaic_gpu import RefType
+
+    return RefType(transforms, **({"write": False} if hasattr(RefType, "write") else {}))
+
+
 class CudaVersions(NamedTuple):
     driver: int  # As 1000·major + 10·minor.
     runtime: int

@@ -31,11 +31,11 @@ class Target(NamedTuple):
 # a word of that name gives its generation and its KiB of shared memory.
 _ABSENT_CARDS = {
     "A100": (80, 163),
-    "RTX 30[6-9]0|A10G?|A40": (86, 99),
-    "RTX 40[6-9]0|L4|L40S?": (89, 99),
+    "RTX ?30[6-9]0|A10G?|A40": (86, 99),
+    "RTX ?40[6-9]0|L4|L40S?": (89, 99),
     "H100|H200|H800|GH200": (90, 227),
     "G?B200": (100, 227),
-    "RTX 50[6-9]0": (120, 99),
+    "RTX ?50[6-9]0": (120, 99),
 }
 # The mesh, the default device and this are all part of jit's cache key.
 _held = jax.make_user_context(default_value=None)

@@ -1,6 +1,6 @@
 """Fine-tune SmolLM2 on Python's own documentation, and write a folder that transformers loads.
 
-It runs in float32 on a CPU, and in bfloat16 on the Pallas kernels on a Hopper GPU. Ctrl-C saves
+It runs in float32 on a CPU, and in bfloat16 on the Pallas kernels on an NVIDIA GPU. Ctrl-C saves
 the run, and the same command carries on with it.
 """
 

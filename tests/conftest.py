@@ -9,7 +9,7 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from brojax import _compat
-from tests import shapes
+from tests import cards, shapes
 
 shapes.install()
 
@@ -40,6 +40,11 @@ class FailurePrinter:
             print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
 
 
+def configure_here_and_in_children(option, value):
+    jax.config.update(option, value)
+    os.environ[option.upper()] = str(value)
+
+
 def pytest_configure(config):
     if config.getoption("--failures-at-once"):
         config.pluginmanager.register(FailurePrinter())
@@ -48,10 +53,9 @@ def pytest_configure(config):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several workers share the card.
         os.environ["BROJAX_TRUST_KERNELS"] = "1"  # A faulty kernel has to fail its tests.
     else:
-        jax.config.update("jax_platforms", "cpu")
-        os.environ["JAX_PLATFORMS"] = "cpu"  # For the processes that tests start.
+        configure_here_and_in_children("jax_platforms", "cpu")
         # The tests are small, so compiling them costs far more than running them.
-        jax.config.update("jax_disable_most_optimizations", True)
+        configure_here_and_in_children("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -59,6 +63,19 @@ def private_compilation_cache(tmp_path_factory):
     """Keeps the commands out of the user's cache."""
     os.environ.setdefault("HF_HOME", HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def shared_compilation_cache(tmp_path_factory, pytestconfig):
+    """Many tests trace the same program, which the workers of one run then compile once.
+
+    The processes that tests start stay out of it: some are killed, or given a full disk.
+    """
+    if not asks_for("card", pytestconfig):
+        folder = tmp_path_factory.getbasetemp()
+        folder = folder.parent if hasattr(pytestconfig, "workerinput") else folder
+        jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture
@@ -103,10 +120,24 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "parity" and not asks_for("parity", config)) or None
 
 
+def pytest_collection_modifyitems(items):
+    if cards.under_test().name != cards.H100:
+        items[:] = [item for item in items if not item.get_closest_marker("hopper")]
+    items.sort(key=lambda item: not item.get_closest_marker("early"))
+
+
 def pytest_runtest_setup(item):
-    needs_pallas = any(map(item.get_closest_marker, ("kernel", "compile", "emulate", "card")))
+    needs_pallas = any(
+        map(item.get_closest_marker, ("kernel", "compile", "emulate", "steps", "card"))
+    )
     if needs_pallas and not _compat.HAS_PALLAS:
         pytest.skip(f"the kernels need JAX {_compat.PALLAS_JAX_VERSION}")
+
+
+def pytest_runtest_logfinish():
+    # What outlives a test is mostly JAX's caches, which every later collection would search again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

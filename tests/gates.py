@@ -52,7 +52,7 @@ def _interpreter():
 @contextlib.contextmanager
 def _emulator():
     launches.clear()
-    with stand_in(emulated_kernel):
+    with stand_in(emulated_kernel), cards.with_its_kernels():
         yield
     assert launches, "no kernel was emulated"
 
@@ -84,6 +84,12 @@ def ways(*chosen):
 # The interpreter adds a check for races between warpgroups, so it gets the cases that reach new
 # paths through a kernel. Other values, wrappers and transformations need only the compiled ways.
 every_way, compiled_ways = ways(interpret, emulate, on_a_card), ways(emulate, on_a_card)
+
+
+def sampling(cases, *chosen):
+    """The cases as parameters, of which the chosen have the marker `sample`."""
+    assert set(chosen) <= set(cases)
+    return [pytest.param(x, marks=[pytest.mark.sample] * (x in chosen)) for x in cases]
 
 
 def lower(function, *operands, mesh=None):

@@ -1,4 +1,4 @@
-"""Everything worth running on a Hopper card, the most valuable first, within a time limit.
+"""Everything worth running on an H100, the most valuable first, within a time limit.
 
 Each step's output goes to its log as it comes, and summary.json is rewritten before and after each.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # The most that each step may take of the whole time. What one leaves goes to the last.
-SHARES = {"doctor": 0.16, "tests": 0.24, "main-job": 0.12, "benchmark": 0.32, "tune": 1.0}
+SHARES = {"doctor": 0.16, "tests": 0.2, "main-job": 0.12, "benchmark": 0.3, "mma": 0.16, "tune": 1}
 TOY_SIZES = {"hidden_size": 36, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 300}
 
 
@@ -42,6 +42,10 @@ def commands(step, options, scratch, seconds):
     toy = options.toy
     if step == "doctor":
         yield "-m", "brojax", "doctor"
+    elif step == "mma":
+        for card in ("RTX4090", "A100"):
+            acting = f"import os, runpy; os.environ['BROJAX_KERNELS_FOR'] = {card!r}"
+            yield "-c", f"{acting}; runpy.run_module('brojax', run_name='__main__')", "doctor"
     elif step == "tests":
         chosen = ["emulate", "-k", "test_pairs"] if toy else ["card", "-n", "8"]
         limits = "--timeout=150", "--timeout-method=thread"  # No signal reaches a hung kernel.

@@ -11,14 +11,14 @@ from benchmarks.cost.models import SUBJECTS
 from benchmarks.cost.steps import decode_step, train_step
 from brojax import ops
 from brojax._catalogue import CATALOGUE
-from tests import h100
+from tests import compiler
 
-pytestmark = pytest.mark.compile
+pytestmark = [pytest.mark.compile, pytest.mark.hopper]
 H100 = CATALOGUE["H100"]
 
 
 def compiled(function, *shapes, dtype=jnp.bfloat16):
-    mesh = h100.h100_mesh()
+    mesh = compiler.absent_mesh()
     operands = (
         jax.ShapeDtypeStruct(x, dtype, sharding=jax.NamedSharding(mesh, jax.P())) for x in shapes
     )
@@ -77,6 +77,7 @@ def test_qwen3_next_decodes_as_one_graph():
     assert moved(step.parts["other"]) < 1e6  # A copy of one state would be 4 MB.
 
 
+@pytest.mark.early
 def test_qwen3_next_trains_with_no_wait_and_little_waste():
     step = train_step(SUBJECTS["Qwen3-Next-80B"], H100)
     assert_above_the_floors(step)

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from brojax import ops
 from brojax._target import Card, Target, target
 from brojax.ops._vjp import define_op
-from tests import cards, h100
+from tests import cards, compiler, gates
 
 H100 = Card(cards.H100, 90, 132, 227 * 1024)
 QKV = [jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)] * 3
@@ -71,11 +71,17 @@ def test_one_jitted_function_gets_each_targets_program():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", ["NVIDIA A100-SXM4-80GB", "New"])
+@pytest.mark.parametrize("name", ["Tesla T4", "New"])
 def test_a_kernel_by_name_says_which_card_it_needs(name):
-    refusal = pytest.raises(NotImplementedError, match=f"needs a Hopper GPU .* and this is {name}")
+    refusal = pytest.raises(NotImplementedError, match=f"needs .* sm_120, and this is {name}")
     with cards.tracing_for(name), refusal:
         jax.eval_shape(lambda *qkv: ops.attention(*qkv, implementation="pallas"), *QKV)
+
+
+@pytest.mark.kernel
+def test_an_older_card_that_is_not_the_default_device_is_refused_before_the_compiler_aborts():
+    with pytest.raises(NotImplementedError, match=r"for A100 only where `jax\.default_device`"):
+        gates.lower(ops.attention, *QKV, mesh=cards.mesh_of_cards("A100"))
 
 
 def test_a_backward_that_is_traced_after_the_block_has_the_blocks_target(attach):
@@ -96,8 +102,9 @@ def test_a_backward_that_is_traced_after_the_block_has_the_blocks_target(attach)
 
 
 @pytest.mark.compile
+@pytest.mark.hopper
 def test_the_compilers_h100_is_the_tables():
-    mesh = h100.h100_mesh(2)
+    mesh = compiler.absent_mesh(2)
     with jax.set_mesh(mesh):
         assert target() == Target("gpu", 2, H100)
     with jax.default_device(mesh.devices[0]):

@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir
 from brojax import _compat
 from brojax._target import attached_cards, target
 from brojax.ops._checks import Checks
-from brojax.pallas._cards import INSTRUCTION_SETS, InstructionSet, cards_in_words, kernel_card
+from brojax.pallas._cards import CARDS_IN_WORDS, GENERATIONS, real_card
 from brojax.pallas._stand_in import stand_in
 from brojax.sharding import vary_like
 
@@ -52,7 +52,6 @@ class Backend(NamedTuple):
 
     forward: Callable[..., Any]
     backward: Any = None  # A function, unless the forward gives the gradients too.
-    instructions: InstructionSet = InstructionSet((), "no card")  # What its kernels are written in.
     obstacle: Callable[..., str | None] = lambda *_: None  # Why it cannot serve these operands.
 
 
@@ -117,8 +116,8 @@ def choose(
     *kernels, xla = table
     if (requested or _preference.value or ("pallas" if target().card else "xla")) == "xla":
         return Choice(op, xla)
-    reason = card_obstacle([row.instructions for row in kernels])
-    for row in (row for row in kernels if not card_obstacle([row.instructions])):
+    reason = card_obstacle()
+    for row in () if reason else kernels:
         if reason := row.obstacle(*operands):
             continue
         # With no such card here, the program is for one elsewhere, and nothing can be checked.
@@ -131,14 +130,14 @@ def choose(
     return Choice(op, xla)
 
 
-def card_obstacle(offered: Sequence[InstructionSet] = INSTRUCTION_SETS) -> str | None:
-    """Why no such kernel can serve the target. A CPU is no reason: see `kernel_card`."""
+def card_obstacle() -> str | None:
+    """Why no kernel can serve the target. A CPU is no reason: see `real_card`."""
     if not _compat.HAS_PALLAS:
         return f"needs JAX {_compat.PALLAS_JAX_VERSION} or later, and this is {jax.__version__}"
-    card = kernel_card()
-    if any(card.generation in each.generations for each in offered):
+    card = real_card()
+    if card.generation in GENERATIONS:
         return None
-    return f"needs {cards_in_words(offered)}, and this is {card.name}"
+    return f"needs {CARDS_IN_WORDS}, and this is {card.name}"
 
 
 def card_to_check() -> Any:
@@ -146,7 +145,7 @@ def card_to_check() -> Any:
     if card_obstacle():
         return None
     # By generation, since a mesh is known by its first device, which may be another host's.
-    generation = kernel_card().generation
+    generation = real_card().generation
     return next((d for card, d in attached_cards().items() if card.generation == generation), None)
 
 
@@ -158,10 +157,12 @@ def _fault(family: str) -> Any:
 
 def _raise_when_lowered(context: Any, x: Any, *, op: str) -> Any:
     platform = ", ".join(context.module_context.platforms)
-    raise NotImplementedError(f"{op}: the Pallas kernel needs a Hopper GPU, and this is {platform}")
+    raise NotImplementedError(
+        f"{op}: the Pallas kernel needs an NVIDIA GPU, and this is {platform}"
+    )
 
 
-_refuse = Primitive("needs_a_hopper_gpu")
+_refuse = Primitive("needs_a_gpu")
 _refuse.def_impl(lambda x, *, op: jax.jit(lambda x: _refuse.bind(x, op=op))(x))
 _refuse.def_abstract_eval(lambda x, *, op: x)
 mlir.register_lowering(_refuse, _raise_when_lowered)

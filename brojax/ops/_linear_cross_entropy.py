@@ -13,7 +13,6 @@ from brojax.ops._checks import Checks
 from brojax.ops._implementation import Backend, Choice, Implementation, choose
 from brojax.ops._vjp import define_op, widen
 from brojax.pallas import products as kernels
-from brojax.pallas._cards import WGMMA
 from brojax.sharding import per_shard, vary_like
 
 IGNORED = -100
@@ -130,5 +129,5 @@ def _from_exponentials(
 
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-_BACKENDS = (Backend(_from_exponentials, None, WGMMA, kernels.obstacle), Backend(_from_logits))
+_BACKENDS = (Backend(_from_exponentials, None, kernels.obstacle), Backend(_from_logits))
 _op = define_op(_forward, _backward)

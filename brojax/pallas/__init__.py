@@ -1,1 +1,1 @@
-"""Mosaic GPU kernels for Hopper and their launchers. Private: call them through `brojax.ops`."""
+"""Mosaic GPU kernels and their launchers. Private: call them through `brojax.ops`."""

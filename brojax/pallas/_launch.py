@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from brojax._target import holding, target
+from brojax.pallas._cards import acting_as, real_card
 from brojax.pallas._stand_in import stand_in
 
 # A mesh axis of the same name would silently take the place of a grid axis.
@@ -29,6 +32,11 @@ def size_in_bytes(arrays: Any) -> int:
 def index_along(name: str) -> jax.Array:
     """Inside a kernel, the index along a grid axis, or along `"warpgroup"` if there are several."""
     return lax.axis_index(_PREFIX + name)
+
+
+def worker_among(workers: int) -> jax.Array:
+    """Inside a kernel that has only these warpgroups, which of them this is."""
+    return index_along("warpgroup") if workers > 1 else jnp.int32(0)
 
 
 def unravel(index: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
@@ -58,8 +66,16 @@ def launch(
     """
     arrays = jax.tree.leaves(inputs)
     trees = jax.tree.structure((inputs, outputs, scratch))
+    called_for, other_card = target(), acting_as.value
+
+    def on_refs(*refs: Any) -> None:
+        with holding(called_for), acting_as(other_card):  # It may be traced later, as by vmap.
+            if (card := real_card()).generation < 90:
+                _check_architecture(card.name)
+            body(*jax.tree.unflatten(trees, refs))
+
     kernel = (stand_in.value or plgpu.kernel)(
-        lambda *refs: body(*jax.tree.unflatten(trees, refs)),
+        on_refs,
         out_type=jax.tree.leaves(outputs),
         scratch_types=jax.tree.leaves(scratch),
         grid=tuple(grid.values()),
@@ -76,6 +92,20 @@ def launch(
     moved = size_in_bytes((inputs, outputs, overwritten)) if cost.bytes is None else cost.bytes
     with jax.named_scope(f"{name}[flops={cost.flops:.0f},bytes={moved:.0f}]"):
         return jax.tree.unflatten(jax.tree.structure(outputs), kernel(*arrays))
+
+
+def _check_architecture(card: str) -> None:
+    """Mosaic takes any card but the default device for an H100, and compiling then aborts."""
+
+    @plgpu.inline_mgpu()
+    def when_lowered(_: Any) -> None:
+        if mgpu.utils.get_arch().major >= 9:
+            raise NotImplementedError(
+                f"the kernels compile for {card} only where `jax.default_device` is such a card; "
+                'make it one, or run under `use_implementation("xla")`'
+            )
+
+    when_lowered()
 
 
 def launch_updating(

@@ -1,10 +1,6 @@
-"""Tiles in shared memory and in registers, and the one matmul that every kernel uses.
+"""What kernels do with tiles. Products and copies go to the card's instruction set from here."""
 
-A register tile is [64·m, 8·n], in the layout of a wgmma's result. A vector has one entry for each
-row of a tile or one for each column, and cannot change from one kind to the other.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,22 +10,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from brojax.pallas._stand_in import is_interpreting
+from brojax.pallas import mma, wgmma
+from brojax.pallas._cards import WGMMA, instructions
+from brojax.pallas._launch import size_in_bytes
+from brojax.pallas._layouts import TILE, Ref, Source
+from brojax.pallas._registers import write
 
-Ref = Any
-
-TILE = plgpu.Layout.WGMMA
-PER_ROW = TILE.reduce(1)
-PER_COLUMN = TILE.reduce(0)
+Ring = wgmma.Ring | mma.Ring
 
 
-def tiled(*shape: int, dtype: DTypeLike) -> Any:
-    """Shared memory whose last two axes a wgmma can read."""
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = next(n for n in (128, 64, 32) if shape[-1] * itemsize % n == 0)
-    tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
-    transforms = (tiling, plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+def _ours() -> Any:
+    return wgmma if instructions() == WGMMA else mma
 
 
 def span(index: jax.Array, size: int) -> pl.Slice:
@@ -37,13 +28,31 @@ def span(index: jax.Array, size: int) -> pl.Slice:
 
 
 class Pending(NamedTuple):
-    """The sums of a wgmma that may be in flight. Only `finish` may read them."""
+    """The sums of a product that may be in flight. Only `finish` may read them."""
 
     registers: jax.Array
 
 
+def carried(sums: jax.Array) -> Pending:
+    """Sums in the form that a loop should carry them."""
+    return Pending(_ours().carried(sums))
+
+
+def no_sums(shape: tuple[int, ...]) -> Pending:
+    return carried(full(shape, 0.0))
+
+
+def fold(first: Any, end: Any, step: Callable[..., jax.Array], tile: jax.Array) -> jax.Array:
+    """`lax.fori_loop` for one float32 tile."""
+
+    def one(index: jax.Array, tile: jax.Array) -> jax.Array:
+        return carried(step(index, plgpu.layout_cast(tile, TILE))).registers
+
+    return plgpu.layout_cast(lax.fori_loop(first, end, one, carried(tile).registers), TILE)
+
+
 def matmul(a: jax.Array | Ref, b: Ref, **options: Any) -> jax.Array:
-    """`start` a product, and wait for it. No wgmma is in flight on return."""
+    """`start` a product, and wait for it. None is in flight on return."""
     return finish(start(a, b, **options))
 
 
@@ -58,35 +67,18 @@ def start(
 ) -> Pending:
     """Start `add_to + a @ b` in float32. Its operands have to stay as they are until `finish`.
 
-    `b` is in shared memory, and so is `a` if it is transposed. A wgmma sees stores from registers
-    only after a fence, which `only_copied` leaves out: pass it if TMA alone wrote the operands.
+    `b` is a ref, and so is `a` if it is transposed. A wgmma sees stores from registers only after
+    a fence, which `only_copied` leaves out: pass it if copies alone wrote the operands.
     """
-    if is_interpreting():  # Plain reads, because the race detector cannot see a wgmma's.
-        contracted = ((int(not transpose_a),), (int(transpose_b),)), ((), ())
-        product = lax.dot_general(a[...], b[...], contracted, preferred_element_type=jnp.float32)
-        plgpu.commit_smem()  # Orders the reads before later copies, as a wgmma's wait does.
-        return Pending(product if add_to is None else add_to + product)
     if not only_copied:
-        plgpu.commit_smem()
-    a = a.transpose((1, 0)) if transpose_a else a
-    b = b.transpose((1, 0)) if transpose_b else b
-
-    def accumulate(total: Ref) -> jax.Array:
-        if add_to is not None:
-            total[...] = add_to
-        plgpu.wgmma(total, a, b)
-        return plgpu.wgmma_accumulator_load(total, wait_n=None)
-
-    return Pending(pl.run_scoped(accumulate, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32)))
+        fence()
+    return Pending(_ours().start(a, b, add_to, transpose_a, transpose_b))
 
 
 def finish(pending: Any, *, leaving: int = 0) -> Any:
     """The sums of a pytree of products. The last `leaving` that were started stay in flight."""
     sums = jax.tree.map(lambda x: x.registers, pending, is_leaf=lambda x: isinstance(x, Pending))
-    if is_interpreting():
-        return sums
-    plgpu.wgmma_wait(leaving)
-    return lax.optimization_barrier(sums)  # Or the compiler may read them before the wait.
+    return _ours().finish(sums, leaving)
 
 
 def full(
@@ -118,40 +110,51 @@ def load(ref: Ref, layout: Any = TILE) -> jax.Array:
     return 1 * plgpu.load(ref, layout=layout, optimized=False)
 
 
-def unhoisted(index: jax.Array | int) -> jax.Array:
-    """An index whose addresses are worked out here, each time round a loop.
-
-    The compiler would otherwise work out every wgmma's addresses ahead of the loop, and spill them.
-    """
-    return lax.optimization_barrier(jnp.int32(index))
+def barrier(copies: int, slots: int = 1) -> Any:
+    """What to ask `launch` for, to `fetch` so many copies at once into each of so many slots."""
+    return _ours().barrier(copies, slots)
 
 
-def fetch(copies: Iterable[tuple[Ref, Ref]], barrier: Ref) -> None:
-    """Start copies from global memory, which arrive on `barrier` once each."""
-    for source, destination in copies:
-        plgpu.copy_gmem_to_smem(source, destination, barrier)
+def fetch(
+    copies: Iterable[tuple[Ref, Ref]], barrier: Ref, slot: Any = 0, *, when: Any = True
+) -> None:
+    """Start copies from global memory. What lies past the end of an array reads as zeros."""
+    _ours().fetch(copies, barrier, slot, when)
+
+
+def wait_for_loads(barrier: Ref, slot: Any = 0, *, leaving: int = 0) -> None:
+    """Wait for one `fetch`. At least `leaving` others followed it, counting those not `when`."""
+    _ours().wait_for_loads(barrier, slot, leaving)
+
+
+def fence() -> None:
+    """Put the threads' loads and stores so far before later wgmmas and TMA's later copies."""
+    _ours().fence()
 
 
 def send(*copies: tuple[Ref, Ref]) -> None:
-    """Start copies of what was just stored in shared memory. The caller waits for them."""
-    plgpu.commit_smem()
-    for source, destination in copies:
-        plgpu.copy_smem_to_gmem(source, destination)
+    """Start copies of what was just stored in shared memory. They stop at the end of an array."""
+    _ours().send(copies)
+
+
+def wait_for_stores(*, to_leave: bool = False) -> None:
+    """Until all that was sent has landed, or only until it has left shared memory."""
+    _ours().wait_for_stores(to_leave)
 
 
 def start_store(
     value: jax.Array, staging: Ref, destination: Ref, *, transposed: bool = False
 ) -> None:
     """As `store`, but it waits only for earlier copies to leave `staging`, and not for its own."""
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    (staging.transpose((1, 0)) if transposed else staging)[...] = value.astype(staging.dtype)
+    wait_for_stores(to_leave=True)
+    write(staging, value, transposed=transposed)
     send((staging, destination))
 
 
 def store(value: jax.Array, staging: Ref, destination: Ref) -> None:
     """Write registers to global memory through `staging`, which is free again on return."""
     store_all((value, staging, destination))
-    plgpu.wait_smem_to_gmem(0)
+    wait_for_stores()
 
 
 def store_all(*stores: tuple[jax.Array, Ref, Ref]) -> None:
@@ -159,4 +162,33 @@ def store_all(*stores: tuple[jax.Array, Ref, Ref]) -> None:
     for value, staging, _ in stores:
         staging[...] = value.astype(staging.dtype)
     send(*((staging, destination) for _, staging, destination in stores))
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    wait_for_stores(to_leave=True)
+
+
+def ring(readers: int, **buffers: Any) -> Ring:
+    """What to ask `launch` for, to `stream` tiles through buffers of shape [slots, ...]."""
+    return _ours().Ring.scratch(readers, **buffers)
+
+
+def slots_that_fit(slot: Any, others: Any, room: int) -> int:
+    """How many of one slot's buffers fit in `room` bytes, beside the `others` and the barriers."""
+    return (room - 2048 - size_in_bytes(others)) // size_in_bytes(slot)
+
+
+def warpgroups(workers: int) -> int:
+    """How many a kernel needs, to `stream` tiles past so many workers."""
+    return workers + instructions().overlaps
+
+
+def stream(
+    workers: int,
+    rings: Sequence[Ring],
+    steps: jax.Array,
+    sources: Callable[[jax.Array], Source],
+    compute: Callable[..., None],
+) -> None:
+    """Run `compute(worker, *rings)` on each worker, while each step's tiles fill the rings.
+
+    In each step a worker has to `wait` for the rings in their order, and then to `release` them.
+    """
+    _ours().stream(workers, rings, steps, sources, compute)

@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import numpy as np
 import pytest
 
@@ -13,12 +12,8 @@ from tests.training.toy import arrays
 
 def command(*arguments):
     """The error's text, or None."""
-    cache = jax.config.jax_compilation_cache_dir
-    try:
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-    finally:
-        jax.config.update("jax_compilation_cache_dir", cache)
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
     return stop.value.code or None
 
 

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -24,6 +25,12 @@ def run(*arguments):
 def test_help_imports_no_jax():
     script = "import sys, brojax.cli; sys.exit('jax' in sys.modules or 'numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_command_keeps_its_programs_in_the_users_cache(folder, tmp_path):
+    command = [sys.executable, "-m", "brojax", "generate", folder, "Hi", "--max-new-tokens", "2"]
+    subprocess.run(command, check=True, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)})
+    assert list((tmp_path / "brojax").glob("jit_*"))
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,8 @@ def planned_gigabytes(capsys, *arguments):
 
 
 @pytest.mark.compile
+@pytest.mark.hopper
+@pytest.mark.early
 def test_a_dry_run_says_whether_the_job_fits_a_card(inputs, tmp_path, capsys):
     """Wide layers make 6e9 weights, each held with its gradient and two moments."""
     model = shutil.copytree(inputs[0], tmp_path / "model")

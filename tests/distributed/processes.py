@@ -44,7 +44,6 @@ def hosts(count, devices):
 def _start(devices, address, count, index):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
-    jax.config.update("jax_disable_most_optimizations", True)
     if count > 1:
         jax.config.update("jax_enable_compilation_cache", False)  # See docs/many-devices.md.
         jax.distributed.initialize(

@@ -36,9 +36,7 @@ def on_one_host(folder, out, more=""):
 def on_two_hosts(folder, out, more=""):
     address = free_address()
     settings = {
-        "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_COORDINATOR_BIND_ADDRESS": address,
     }
     command = [sys.executable, "-m", "brojax", *arguments(folder, out, more)]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.cost.hlo import launches
-from tests import h100
+from tests import compiler
 from tests.distributed.abstract import abstract_model, exchanged, rehearsal
 from tests.distributed.processes import hosts, mesh_of
 from tests.models.qwen_vl.support import CONFIGS, prompts
@@ -42,13 +42,15 @@ def test_the_80b_is_split_over_64_devices_and_four_of_its_layers_compile():
 
 
 @pytest.mark.compile
+@pytest.mark.hopper
+@pytest.mark.early
 def test_two_h100s_exchange_no_operand_of_a_kernel():
     """Qwen3.5 with experts has varlen attention, causal attention and the delta rule."""
     config = CONFIGS["qwen3_5_moe"]
     model = abstract_model(config | {"vision_config": config["vision_config"] | {"depth": 1}})
     arrays = prompts((900, (60, 60), 3), ((20, 30), 7))
     batch = model.prepare(**arrays, labels=arrays["input_ids"], pad_to=4096)
-    step = rehearsal(model, h100.h100_mesh(2, name="fsdp"))
+    step = rehearsal(model, compiler.absent_mesh(2, name="fsdp"))
     gradients = step.compile(batch, options=QUICKLY).gradients
     hlo = "".join(program.as_text() for program in gradients)
     assert {"attention_dkv", "delta_rule_gradients"} <= set(

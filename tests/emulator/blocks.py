@@ -107,6 +107,7 @@ class Blocks:
         arrays += [values for barrier in self.barriers.values() for _, values in barrier.loads]
         for group in self.groups:
             arrays += [*group.registers.values(), *group.sums.values()]
+            arrays += [words for loads in group.loads for _, words, _ in loads]
         # deepcopy takes these as the copies that it has already made.
         copies = {id(x): x[chosen] if len(x) > 1 else x for x in arrays}
         return copy.deepcopy(self, copies | {id(self.kernel): self.kernel})

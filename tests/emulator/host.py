@@ -3,9 +3,10 @@
 import dataclasses
 import re
 
+from brojax._target import absent_card
+from tests import cards
 from tests.emulator.faults import Hazard, supported
 
-MOST_SHARED_BYTES = 232448
 # By the number that Mosaic gives each element type.
 _ELEMENT_BYTES = {2: 2, 3: 4, 4: 8, 5: 2, 6: 4, 7: 2}
 # A struct counts as an array of pointers: only the last field of the one in use is larger.
@@ -48,7 +49,9 @@ class Launch:
 
     def __post_init__(self):
         Hazard.BAD_LAUNCH.check(max(self.grid[1:]) > 65535 or self.threads > 1024)
-        Hazard.BAD_LAUNCH.check(self.shared_bytes > MOST_SHARED_BYTES)
+        Hazard.BAD_LAUNCH.check(
+            self.shared_bytes > absent_card(cards.under_test().name).shared_memory
+        )
         supported(self.threads % 128 == 0, "blocks that are not whole warpgroups")
 
 

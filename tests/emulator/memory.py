@@ -89,10 +89,17 @@ class SharedMemory:
         # A bit for each warpgroup. A fence and then a barrier publish a store to wgmma and TMA.
         self.unfenced_loads, self.unfenced_stores, self.unpublished = np.zeros((3, size), np.uint8)
         self.last_read, self.last_write = _LastAccess(size), _LastAccess(size)
+        # A bit for each warpgroup that has touched a word since the whole block's last barrier.
+        # Nothing else orders warpgroups, until there is an mbarrier.
+        self.readers, self.writers = np.zeros((2, size), np.uint8)
+        self.has_mbarriers = False
 
     def load(self, where, group, warp):
         self._enter(where)
         Hazard.RACE_AFTER_WRITE.check(self.last_write.races(where, group.interval, warp))
+        if not self.has_mbarriers:
+            Hazard.RACE_AFTER_WRITE.check(self.writers[where] & ~group.bit)
+            self.readers[where] |= group.bit
         several = self.last_read.races(where, group.interval, warp)
         self.last_read.record(where, group.interval, np.where(several, ALL_WARPS, warp))
         several |= self.last_read.warp[where] != warp  # Within this one instruction.
@@ -101,14 +108,24 @@ class SharedMemory:
         return self.words.take(where, axis=1)
 
     def store(self, where, values, group, warp):
-        self._enter(where)
-        Hazard.EARLY_REUSE.check(self.async_readers[where])
-        Hazard.RACE_AFTER_WRITE.check(self.last_write.races(where, group.interval, warp))
-        Hazard.RACE_AFTER_READ.check(self.last_read.races(where, group.interval, warp))
+        self._start_writing(where, group, warp)
         self.last_write.record(where, group.interval, warp)
+        self.writers[where] |= group.bit
         self.unfenced_stores[where] |= group.bit
         self.unpublished[where] |= group.bit
         self.words[:, where] = values
+
+    def start_own_load(self, where, group, warp):
+        """By `cp.async`, which may write at any time until it is waited for."""
+        self._start_writing(where, group, warp)
+        self.awaiting_load[where] = True
+
+    def finish_own_load(self, where, values, group, warp):
+        self.awaiting_load[where] = False
+        self.store(where, values, group, warp)
+
+    def synchronise_block(self):
+        self.readers[:] = self.writers[:] = 0
 
     def fence(self, group):
         self.unfenced_loads &= ~group.bit
@@ -139,6 +156,15 @@ class SharedMemory:
     def finish_load(self, where, values):
         self.words[:, where], self.awaiting_load[where] = values, False
         self.last_read.interval[where] = self.last_write.interval[where] = _NOBODY
+
+    def _start_writing(self, where, group, warp):
+        self._enter(where)
+        Hazard.EARLY_REUSE.check(self.async_readers[where])
+        Hazard.RACE_AFTER_WRITE.check(self.last_write.races(where, group.interval, warp))
+        Hazard.RACE_AFTER_READ.check(self.last_read.races(where, group.interval, warp))
+        if not self.has_mbarriers:
+            Hazard.RACE_AFTER_WRITE.check(self.writers[where] & ~group.bit)
+            Hazard.RACE_AFTER_READ.check(self.readers[where] & ~group.bit)
 
     def _enter(self, where):
         outside = where.min() < SHARED_START // 2 or where.max() >= self.words.shape[1]

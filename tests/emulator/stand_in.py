@@ -1,4 +1,4 @@
-"""Takes the place of `plgpu.kernel`: compiles a kernel for an H100, and emulates the result."""
+"""Takes the place of `plgpu.kernel`: compiles a kernel for an absent card, and emulates that."""
 
 import concurrent.futures
 import functools
@@ -6,8 +6,8 @@ import functools
 import jax
 import numpy as np
 
+from tests.compiler import compile_for_card
 from tests.emulator.blocks import execute
-from tests.h100 import compile_for_h100
 
 # A thread of its own is free of the caller's mesh and trace, and compiles one kernel at a time.
 _worker = concurrent.futures.ThreadPoolExecutor(1)
@@ -69,7 +69,7 @@ launches = []  # The name of each kernel that has been executed.
 
 def listing(kernel, *operands):
     """Its PTX and its host code."""
-    return compile_for_h100(kernel, *operands).listing
+    return compile_for_card(kernel, *operands).listing
 
 
 def _outline(x):

@@ -13,6 +13,7 @@ from tests.emulator.faults import Hazard, supported
 
 THREAD = np.arange(128)
 WARP, LANE = np.divmod(THREAD, 32)
+_FOR_ALL = "ldmatrix", "mma.sync", "cp.async.wait_group"
 
 TYPES = {"pred": np.dtype(bool), "bf16": np.dtype(ml_dtypes.bfloat16)}
 TYPES |= {f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32)}
@@ -51,7 +52,7 @@ class Warpgroup:
         self.awaited = None  # A barrier, and the parity of the phase that has to end.
         self.interval = next(blocks.intervals)
         # What is in flight, in groups that have been committed, and then the open one.
-        self.wgmmas, self.stores = [[]], [[]]
+        self.wgmmas, self.stores, self.loads = [[]], [[]], [[]]
         self.sums = {}  # The matrices that wgmmas are adding to, by their registers.
         self.locked = set()  # Those registers, and the ones that they read.
 
@@ -64,7 +65,7 @@ class Warpgroup:
         """Until an instruction returns True, which lets other warpgroups go first."""
         while True:
             if self.parked:
-                self._reconverge()
+                self._reconverge(program)
             at = self.counter
             text, guard, handler, operands = program[at]
             try:
@@ -87,14 +88,15 @@ class Warpgroup:
         self.mask = None if passes.all() else passes
         return passes.any()
 
-    def _reconverge(self):
-        """The threads that are furthest behind run first, and so catch up."""
-        if self.counter > min(self.parked):
-            self.parked[self.counter] = self.active | self.parked.get(self.counter, False)
-            self.resume_parked()
-        elif self.counter in self.parked:
-            self.active = self.active | self.parked.pop(self.counter)
-            self.active = None if self.active.all() else self.active
+    def _reconverge(self, program):
+        """The threads that are furthest behind run first, and so catch up.
+
+        The compiler may put a rare branch last, so the others also wait where all are needed.
+        """
+        self.parked[self.counter] = self.active | self.parked.get(self.counter, False)
+        self.counter = min(self.parked, key=lambda at: (program[at].text.startswith(_FOR_ALL), at))
+        self.active = self.parked.pop(self.counter)
+        self.active = None if self.active.all() else self.active
 
     def resume_parked(self):
         self.counter = min(self.parked)

@@ -14,6 +14,7 @@ from brojax import _compat, cli, ops
 from brojax.cli._runtime import runtime
 from brojax.ops._self_check import _process, _verdict
 from brojax.ops._self_check._trials import TOLERANCE, TRIALS, largest_error, results
+from brojax.pallas._cards import acting_as
 from brojax.pallas._stand_in import stand_in
 from tests import gates
 from tests.ops import faulty_trials as faulty
@@ -48,7 +49,7 @@ def test_the_real_trials_reach_the_child():
     """There is no card here, and a trial has to say just that."""
     outcomes = list(_process.run_trials(TRIALS["delta rule"][-1:], jax.devices()[0]))
     assert [outcome.detail for outcome in outcomes] == [
-        "gated_delta_rule_step: the Pallas kernel needs a Hopper GPU, and this is cpu"
+        "gated_delta_rule_step: the Pallas kernel needs an NVIDIA GPU, and this is cpu"
     ]
 
 
@@ -223,6 +224,14 @@ def test_a_bad_compiler_is_refused_untried(checks, monkeypatch, tmp_path, versio
     assert len(checks) == (0 if is_bad else 3)
 
 
+def test_another_cards_kernels_get_a_verdict_of_their_own(checks):
+    for other in (None, "RTX 4090", None, "RTX 4090"):
+        with acting_as(other):
+            assert _verdict.fault("attention") is None
+        start_another_program()
+    assert len(checks) == 2
+
+
 def test_a_family_that_fails_on_another_host_is_switched_off_here_too(checks, monkeypatch):
     there = iter([True, False, False])
     monkeypatch.setattr(_verdict, "from_each", lambda here: [here, next(there)])
@@ -232,7 +241,7 @@ def test_a_family_that_fails_on_another_host_is_switched_off_here_too(checks, mo
 
 
 def test_compiling_for_an_absent_card_checks_nothing(checks, attach):
-    attach("NVIDIA A100-SXM4-80GB", "8.0")
+    attach("Tesla T4", "7.5")
     assert delta_rule_kernels() == ["delta_rule_step"]
     assert ops.verified_implementation() == "xla"
     assert not checks

@@ -11,8 +11,8 @@ from jax.extend.core import Var, jaxprs_in_params
 class Structure(NamedTuple):
     blocks: int
     warpgroups: int
-    loops_without_wgmma: int  # Of those that do arithmetic on tiles.
-    # For each loop that waits for loads, whether any can be in flight during its wgmmas.
+    loops_without_a_product: int  # Of those that do arithmetic on tiles.
+    # For each loop that waits for TMA's loads, whether any can be in flight during its products.
     overlapped: list[bool]
 
 
@@ -29,13 +29,13 @@ def structures(jaxpr):
 
 def _read_loops(steps):
     loads = {operands[2] for eqn, operands in steps if eqn.primitive.name == "copy_gmem_to_smem"}
-    without_wgmma, overlapped = 0, []
+    without_a_product, overlapped = 0, []
     for loop, operands in steps:
         if loop.primitive.name not in ("while", "scan"):
             continue
         inside = list(_inside(loop, operands))
-        wgmmas = [i for i, (eqn, _) in enumerate(inside) if "wgmma" in eqn.primitive.name]
-        without_wgmma += not wgmmas and any(_makes_a_tile(eqn) for eqn, _ in inside)
+        products = [i for i, (eqn, _) in enumerate(inside) if "mma" in eqn.primitive.name]
+        without_a_product += not products and any(_makes_a_tile(eqn) for eqn, _ in inside)
         waits = {
             i: operands[0]
             for i, (eqn, operands) in enumerate(inside)
@@ -43,9 +43,9 @@ def _read_loops(steps):
         }
         if waits:
             has_other_slots = any(barrier.aval.size > 1 for barrier in waits.values())
-            staggered = any(min(waits) < i < max(waits) for i in wgmmas)
+            staggered = any(min(waits) < i < max(waits) for i in products)
             overlapped.append(has_other_slots or staggered)
-    return without_wgmma, overlapped
+    return without_a_product, overlapped
 
 
 def _makes_a_tile(eqn):

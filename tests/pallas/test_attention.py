@@ -71,7 +71,9 @@ def assert_right(results, expected):
 
 
 @gates.every_way
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", gates.sampling(CASES, "shared bias", "14 x 14 grid", "head size 256 with a softcap")
+)
 def test_forward_and_backward(way, name):
     case = CASES[name]
     with cards.tracing_for(multiprocessors=132 if name in ON_A_WHOLE_CARD else 0):
@@ -107,8 +109,20 @@ def test_hidden_keys_reach_no_result(way):
     assert_right(way(forward_and_backward, q, k, v, *rest), expected)
 
 
+@gates.compiled_ways
+@pytest.mark.parametrize("scale", [None, 0.5])
+@pytest.mark.sample
+def test_a_long_row_whose_top_score_rises(way, scale):
+    """With `mma`, a worker then owns 128 queries, and shrinks its sums only on a steep rise."""
+    q, k, *rest = operands(1, 200, 600, 1, 1, 128, dtype=jnp.float16, causal=True, scale=scale)
+    k *= np.linspace(0.1, 2, 600, dtype=k.dtype)[:, None, None]
+    with cards.tracing_for(multiprocessors=0):
+        assert_right(way(attention.forward, q, k, *rest[:3]), reference(q, k, *rest)[:2])
+
+
 @gates.every_way
 @pytest.mark.parametrize(("size", "multiprocessors"), [(80, 8), (256, 1)])
+@pytest.mark.sample
 def test_decode_reads_only_the_filled_cache(way, size, multiprocessors):
     last = np.array([[297, 298, 299], [-1, 0, 1]])
     mask = np.arange(520) >= np.array([[3], [0]])

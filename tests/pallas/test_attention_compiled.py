@@ -1,4 +1,4 @@
-"""The attention kernels at real models' shapes: lowered for CUDA, and compiled for sm_90a."""
+"""The attention kernels at real models' shapes: lowered for CUDA, and compiled for a card."""
 
 import re
 
@@ -9,7 +9,8 @@ import pytest
 from jax.sharding import AxisType
 
 from brojax.pallas import attention
-from tests import gates, h100
+from tests import cards, compiler, gates
+from tests.pallas import machine_code
 from tests.pallas.attention_cases import (
     forward_and_backward,
     forward_and_backward_on_a_mesh,
@@ -78,38 +79,55 @@ def test_the_grid_is_persistent_where_rows_are_short(name, blocks):
 @pytest.mark.compile
 @pytest.mark.parametrize("name", TRAINING)
 def test_training_compiles(name):
-    kernels = h100.compile_for_h100(forward_and_backward, *TRAINING[name]).kernels
+    kernels = compiler.compile_for_card(forward_and_backward, *TRAINING[name]).kernels
     assert {"attention_forward", "attention_dq"} < {kernel.name for kernel in kernels}
     budget = SPILL_BUDGETS.get(name)
-    h100.assert_sound(kernels, name, blocks=TOO_FEW_BLOCKS.get(name, 128), spilled_bytes=budget)
+    compiler.assert_sound(kernels, name, blocks=TOO_FEW_BLOCKS.get(name, 128), spilled_bytes=budget)
 
 
 @pytest.mark.compile
 @pytest.mark.parametrize("name", DECODING)
 def test_decoding_compiles(name):
-    kernels = h100.compile_for_h100(attention.decode, *DECODING[name][:5]).kernels
+    kernels = compiler.compile_for_card(attention.decode, *DECODING[name][:5]).kernels
     assert [kernel.name for kernel in kernels] == ["attention_decode"]
-    h100.assert_sound(kernels, name)
+    compiler.assert_sound(kernels, name)
 
 
 @pytest.mark.compile
+@pytest.mark.hopper
 def test_exponentials_run_while_a_wgmma_is_in_flight(monkeypatch):
     """Read from the machine code, since ptxas moves a wait as early as it can."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
-    listing = h100.compile_for_h100(forward_and_backward, *TRAINING["Qwen3-8B, 1k"]).listing
+    listing = compiler.compile_for_card(forward_and_backward, *TRAINING["Qwen3-8B, 1k"]).listing
     hidden = {}
-    for name, code in re.findall(
-        r"\n\.text\.attention_([a-z]+)_\w+:(.*?)\sNOP;\n\.L", listing, re.S
-    ):
+    for name, code in machine_code.by_kernel(listing).items():
         between_waits = code.split("WARPGROUP.DEPBAR.LE gsb0, 0x0")
         hidden[name] = max(part.partition("HGMMA")[2].count("MUFU.EX2") for part in between_waits)
     scores_of_a_thread = {"forward": 64, "dq": 64, "dkv": 32}
-    assert all(hidden[name] >= count for name, count in scores_of_a_thread.items()), hidden
+    assert all(
+        hidden[f"attention_{name}"] >= count for name, count in scores_of_a_thread.items()
+    ), hidden
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("length", [1024, 4096])
+def test_the_loops_on_mma_spend_little_on_anything_else(monkeypatch, length):
+    """Short rows have 64 queries for each worker on most cards, and long rows 128."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
+    with cards.with_mma_kernels():
+        case = shapes(1, length, length, 16, 8, 128, padded=True, packed=True)
+        compiled = compiler.compile_for_card(forward_and_backward, *case)
+    assert not any(kernel.spilled_bytes for kernel in compiled.kernels)
+    loops = machine_code.by_kernel(compiled.listing)
+    counts = {name: machine_code.others_for_each_mma(code) for name, code in loops.items()}
+    print(f"\n{length} tokens:", *(f"{name} {count:.2f}" for name, count in counts.items()))
+    assert len(counts) == 3
+    assert max(counts.values()) <= 3
 
 
 @pytest.mark.compile
 def test_the_forward_copies_no_large_operand():
-    hlo = h100.compile_for_h100(attention.forward, *TRAINING["Qwen3-8B, 1k"][:5]).hlo
+    hlo = compiler.compile_for_card(attention.forward, *TRAINING["Qwen3-8B, 1k"][:5]).hlo
     makers = re.findall(r"= bf16\[\S* ([\w-]+)\(", hlo)
     assert set(makers) == {"parameter", "get-tuple-element"}
 
@@ -118,10 +136,10 @@ def test_the_forward_copies_no_large_operand():
 @pytest.mark.parametrize(("kind", "size"), [(AxisType.Auto, 64), (AxisType.Explicit, 128)])
 def test_two_cards_gather_no_operand(kind, size):
     """Each card has work enough that one block sums dk and dv over a whole group."""
-    case, mesh = shapes(4, 4096, 4096, 32, 8, size, padded=True), h100.h100_mesh(2, kind)
-    compiled = h100.compile_for_h100(
+    case, mesh = shapes(4, 4096, 4096, 32, 8, size, padded=True), compiler.absent_mesh(2, kind)
+    compiled = compiler.compile_for_card(
         forward_and_backward_on_a_mesh, *case, mesh=mesh, spec=jax.P("data")
     )
     assert len(compiled.kernels) == 3
     assert not compiled.collectives
-    h100.assert_sound(compiled.kernels)
+    compiler.assert_sound(compiled.kernels)

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 from brojax import ops
 from brojax.ops._delta_rule import mix_token
-from tests import cards, gates, h100
+from tests import cards, compiler, gates
 from tests.support import MESH_MODES, assert_close, normal
 
 SIZE, EPSILON = 128, 1e-5
@@ -59,6 +59,7 @@ def assert_right(actual, case):
 
 
 @gates.every_way
+@pytest.mark.sample
 def test_one_token(way):
     assert_right(way(kernel, *operands()), operands())
 
@@ -118,6 +119,6 @@ def test_the_ops_in_a_row_agree_with_the_same_reference():
 def test_it_compiles():
     """It multiplies a float32 state by vectors, so it has no use for a wgmma."""
     case = operands(batch=1, key_heads=16, heads=32, dtype=jnp.bfloat16)
-    (compiled,) = h100.compile_for_h100(kernel, *case).kernels
-    h100.print_row(compiled, "32 value heads")
+    (compiled,) = compiler.compile_for_card(kernel, *case).kernels
+    compiler.print_row(compiled, "32 value heads")
     assert (compiled.name, compiled.spilled_bytes) == ("delta_net_token", 0)

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 from brojax import ops
 from brojax.ops._delta_rule import _pallas
-from tests import gates, h100
+from tests import compiler, gates
 from tests.ops.delta_rule.reference import differentiate, inputs, token_by_token
 from tests.support import MESH_MODES, assert_close
 
@@ -79,7 +79,7 @@ def test_a_row_in_pieces(way):
 
 
 @gates.ways(gates.emulate)
-@pytest.mark.parametrize("mode", MESH_MODES)
+@pytest.mark.parametrize("mode", gates.sampling(MESH_MODES, "shard_map"))
 def test_on_a_mesh(way, mode):
     case = inputs(3, batch=2, heads=1, dtype=jnp.bfloat16)
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto if mode == "auto" else AxisType.Explicit,))
@@ -122,7 +122,7 @@ def test_lowers_with_x64_enabled():
     [(8192, 32, "bfloat16", False), (32768, 16, "bfloat16", True), (8192, 48, "float16", False)],
 )
 def test_training_compiles(length, heads, dtype, in_pieces):
-    kernels = h100.compile_for_h100(train, *shapes(length, heads, dtype=dtype)).kernels
+    kernels = compiler.compile_for_card(train, *shapes(length, heads, dtype=dtype)).kernels
     assert {kernel.name for kernel in kernels} - CHUNKED == (
         {"delta_rule_summary"} if in_pieces else set()
     )
@@ -130,14 +130,14 @@ def test_training_compiles(length, heads, dtype, in_pieces):
         # A pass over whole rows has a block for each 64 of a head's 128 columns.
         passes = {"delta_rule_forward": 4 if in_pieces else 1, "delta_rule_backward": 2}
         blocks = passes[name] * 2 * heads if name in passes else 132
-        h100.assert_sound([kernel], f"{heads} value heads, {length >> 10}k", blocks=blocks)
+        compiler.assert_sound([kernel], f"{heads} value heads, {length >> 10}k", blocks=blocks)
 
 
 @pytest.mark.compile
 def test_the_step_compiles():
     """It multiplies a float32 state by vectors, so it has no use for a wgmma."""
-    (kernel,) = h100.compile_for_h100(step, *shapes(1, 32)).kernels
-    h100.print_row(kernel, "32 value heads")
+    (kernel,) = compiler.compile_for_card(step, *shapes(1, 32)).kernels
+    compiler.print_row(kernel, "32 value heads")
     assert (kernel.name, kernel.spilled_bytes) == ("delta_rule_step", 0)
     assert kernel.structure.blocks >= 128
 
@@ -145,6 +145,8 @@ def test_the_step_compiles():
 @pytest.mark.compile
 def test_two_cards_exchange_nothing():
     operands = shapes(256, 2, batch=2, key_heads=1, dk=64, dv=64)
-    compiled = h100.compile_for_h100(train, *operands, mesh=h100.h100_mesh(2), spec=jax.P("data"))
+    compiled = compiler.compile_for_card(
+        train, *operands, mesh=compiler.absent_mesh(2), spec=jax.P("data")
+    )
     assert {kernel.name for kernel in compiled.kernels} == CHUNKED
     assert not compiled.collectives

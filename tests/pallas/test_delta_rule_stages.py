@@ -18,7 +18,7 @@ from tests import gates
 from tests.ops.delta_rule.reference import inputs
 from tests.support import assert_close
 
-pytestmark = gates.every_way
+pytestmark = [gates.every_way, pytest.mark.sample]
 
 COUNT, SCALE, TOLERANCE = 7, 0.3, 1e-3
 

@@ -12,8 +12,9 @@ from jax.sharding import AxisType
 
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
+from brojax.pallas._layouts import tiled
 from brojax.sharding import per_shard
-from tests import gates, h100
+from tests import compiler, gates
 from tests.pallas.structure import structures
 from tests.support import assert_close, normal
 
@@ -35,8 +36,8 @@ def gram(x, *, wait_too_late=False, spare_tiles=1):
 
     def kernel(x):
         scratch = (
-            _tiles.tiled(64, 64, dtype=x.dtype),
-            _tiles.tiled(spare_tiles, 64, 64, dtype=jnp.float32),
+            tiled(64, 64, dtype=x.dtype),
+            tiled(spare_tiles, 64, 64, dtype=jnp.float32),
             plgpu.Barrier(),
         )
         out = jax.ShapeDtypeStruct(x.shape, jnp.float32)
@@ -84,21 +85,22 @@ def test_a_loop_that_stalls_or_has_no_wgmma_is_caught(slots, wgmma):
         @pl.loop(0, 4)
         def _(step):
             ahead, tile = (step + slots - 1) % slots, tiles.at[step % slots]
-            _tiles.fetch([(x_ref.at[0], tiles.at[ahead])], ready.at[ahead])
+            _tiles.fetch([(x_ref.at[0], tiles.at[ahead])], ready, ahead)
             plgpu.barrier_wait(ready.at[step % slots])
             product = _tiles.matmul(tile, tile) if wgmma else tile[...] * tile[...]
             tile[...] = product.astype(tile.dtype)
 
-    scratch = _tiles.tiled(slots, 64, 64, dtype=X.dtype), plgpu.Barrier(num_barriers=slots)
+    scratch = tiled(slots, 64, 64, dtype=X.dtype), plgpu.Barrier(num_barriers=slots)
     out = jax.ShapeDtypeStruct(X.shape, X.dtype)
     traced = jax.make_jaxpr(lambda x: launch(body, x, out, scratch, name="loop", grid={"b": 3}))(X)
     assert structures(traced.jaxpr) == {"loop": (3, 1, int(not wgmma), [slots > 1])}
 
 
 @pytest.mark.compile
+@pytest.mark.hopper
 def test_compiling_reports_what_a_kernel_uses():
-    (kernel,) = h100.compile_for_h100(gram, X).kernels
-    assert (kernel.name, kernel.wgmmas, kernel.spilled_bytes) == ("gram", 4, 0)
+    (kernel,) = compiler.compile_for_card(gram, X).kernels
+    assert (kernel.name, kernel.products, kernel.spilled_bytes) == ("gram", 4, 0)
     assert kernel.registers > 32
     assert 0 < kernel.shared_bytes - 64 * 64 * (2 + 4) < 2048
     assert not kernel.serialised
@@ -112,5 +114,5 @@ insufficient register resources for the function 'k'
 ptxas info : Function properties for k
   8 bytes stack frame, 12 bytes spill stores, 12 bytes spill loads
 ptxas info : Used 40 registers"""
-    kernel = h100._read_report(report, "name", "k", 0, None)
+    kernel = compiler._read_report(report, "name", "k", 0, None)
     assert (len(kernel.serialised), kernel.spilled_bytes, kernel.registers) == (1, 12, 40)

@@ -9,7 +9,7 @@ import pytest
 
 from brojax import ops
 from brojax.ops._linear_cross_entropy import projected_cross_entropy
-from tests import cards, gates, h100
+from tests import cards, compiler, gates
 from tests.ops.references import grouped_matmul_with_gradients, loss_with_gradients
 from tests.support import assert_close, normal
 
@@ -36,6 +36,7 @@ def check_grouped(way, sizes, depth, width, types=(BF16, BF16), multiprocessors=
 
 
 @gates.every_way
+@pytest.mark.sample
 def test_uneven_and_empty_groups_of_float32_weights(way):
     check_grouped(way, [0, 150, 1, 0, 170], 192, 264, (BF16, F32))
 
@@ -43,6 +44,12 @@ def test_uneven_and_empty_groups_of_float32_weights(way):
 @gates.compiled_ways
 def test_more_tiles_than_a_band(way):
     check_grouped(way, [9, 0, 3] * 10 + [70, 0], 100, 320, (F16, F16), multiprocessors=3)
+
+
+@gates.compiled_ways
+@pytest.mark.parametrize(("depth", "width"), [(128, 128), (64, 192)])
+def test_matrices_that_are_no_wider_than_a_tile(way, depth, width):
+    check_grouped(way, [20, 12], depth, width, multiprocessors=1)
 
 
 @gates.compiled_ways
@@ -63,6 +70,7 @@ def loss(x, w, targets, axes="cv"):
 
 
 @gates.every_way
+@pytest.mark.sample
 def test_the_loss_on_a_vocabulary_that_ends_within_a_tile(way):
     rng = np.random.default_rng(0)
     x, w = normal(0, 140, 72, dtype=BF16), normal(1, 72, 300, dtype=BF16)
@@ -102,10 +110,10 @@ def shaped(*shape, dtype=BF16):
 def test_the_grouped_kernels_compile_soundly(case, rows, w):
     count, depth, width = w.shape
     operands = shaped(rows, depth), w, shaped(count, dtype=jnp.int32), shaped(rows, width)
-    h100.assert_sound(h100.compile_for_h100(grouped, *operands).kernels, case)
+    compiler.assert_sound(compiler.compile_for_card(grouped, *operands).kernels, case)
 
 
 @pytest.mark.compile
 def test_the_losss_kernel_compiles_soundly():
     operands = shaped(4096, 1024), shaped(1024, 50257), shaped(4096, dtype=jnp.int32)
-    h100.assert_sound(h100.compile_for_h100(loss, *operands).kernels, "50,257 words")
+    compiler.assert_sound(compiler.compile_for_card(loss, *operands).kernels, "50,257 words")

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from brojax import nn, ops
+from brojax._attention_spec import Longest
 from brojax.models._blocks import run_block
 from brojax.models.qwen_vl._block import QwenVLVisionBlock
 from brojax.models.qwen_vl._patches import Patches
@@ -60,13 +61,15 @@ class VisionTower(nnx.Module):
         if self.pos_embed is not None:
             x = x + self._learned_positions(patches.coordinates, patches.grid_sizes).astype(x.dtype)
         inner = []
+        bound: int  # On the lengths. That of a window is certain, since `pack_patches` cut them.
         for i, block in enumerate(self.blocks):
             if config.window is None or i in config.unwindowed_blocks:
-                ends, bound = patches.frame_ends, x.shape[-2]
+                ends, bound = patches.frame_ends, _Static(x.shape[-2])
             else:
-                ends, bound = patches.window_ends, config.window**2 * config.patches_per_cell
+                ends = patches.window_ends
+                bound = Longest(config.window**2 * config.patches_per_cell)
             offsets = jnp.insert(ends, 0, 0, axis=-1)
-            x = run_block(block._apply, x, offsets, patches.coordinates, _Static(bound))
+            x = run_block(block._apply, x, offsets, patches.coordinates, bound)
             if i in config.deepstack_blocks:
                 inner.append(self.deepstack_merger_list[config.deepstack_blocks.index(i)](x))
         return [self.merger(x), *inner]

@@ -36,7 +36,7 @@ def decode_attention(
     softcap: float | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "B T H D"]:
-    """Causal `attention` of the T newest tokens, at a cost that follows the cache's filled part.
+    """Causal `attention` of the T newest tokens over the cache's filled part.
 
         k_cache, v_cache = kv_cache_append(k_cache, v_cache, k, v, lengths)
         out = decode_attention(q, k_cache, v_cache, lengths + T)

@@ -16,7 +16,6 @@ from brojax.ops._attention import _xla
 from brojax.ops._implementation import Backend, Choice, Implementation, choose, late
 from brojax.ops._vjp import define_op, sum_to_shape
 from brojax.pallas import attention as kernels
-from brojax.pallas._cards import WGMMA
 from brojax.sharding import per_shard
 
 # Where the batch and the heads are, for `per_shard`.
@@ -26,11 +25,11 @@ _OPERAND_AXES = (_TOKENS, _TOKENS, _TOKENS, "b", "BH")
 
 _kernel = functools.partial(late, kernels)
 _BACKENDS = (
-    Backend(_kernel("forward"), _kernel("backward"), WGMMA, kernels.obstacle),
+    Backend(_kernel("forward"), _kernel("backward"), kernels.obstacle),
     Backend(_xla.forward, _xla.backward),
 )
 _BACKENDS_FOR_A_CACHE = (
-    Backend(_kernel("decode"), _kernel("backward"), WGMMA, kernels.decode_obstacle),
+    Backend(_kernel("decode"), _kernel("backward"), kernels.decode_obstacle),
     *_BACKENDS,
 )
 

@@ -100,7 +100,9 @@ def _flatten(
     )
     q, k, v = map(_as_sequence, (q, k, v))
     batch, cells = q.shape[:2]
-    visibility = _visibility.around(_visibility.newest_positions(cells, batch, cells), cells)
+    visibility = _visibility.around(
+        _visibility.newest_positions(cells, batch, cells), cells, start=0
+    )
     return q, k, v, visibility, scoring
 
 

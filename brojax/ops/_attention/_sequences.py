@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
-from brojax._attention_spec import Scoring
+from brojax._attention_spec import Band, Longest, Scoring
 from brojax.ops._attention import _visibility
 from brojax.ops._attention._core import attend
 from brojax.ops._attention._operands import (
@@ -92,7 +92,7 @@ def _attention(
 ) -> Array:
     (batch, queries), keys = q.shape[:2], k.shape[1]
     positions = _visibility.newest_positions(keys, batch, queries)
-    visibility = _visibility.around(positions, keys, **masks)
+    visibility = _visibility.around(positions, keys, start=keys - queries, **masks)
     q, scale = fold_scale(q, scale)
     if bias is not None:
         bias = bias[(None,) * (4 - bias.ndim)]
@@ -121,7 +121,7 @@ def varlen_attention(
         out = varlen_attention(q, k, v, cu, cu, causal=True)
 
     The offsets may be traced: new values compile nothing. The maxima are upper bounds on the
-    lengths, which guide the size of a tile and change no result.
+    lengths, which guide the tiles and change no result.
     """
     check = Checks("varlen_attention")
     check.floats("q", q, "T H D")
@@ -135,7 +135,12 @@ def varlen_attention(
     length = len(k) / max(len(cu_seqlens_k) - 1, 1) if max_seqlen_k is None else max_seqlen_k
     # A power of two, so that each new maximum is not a new trace.
     span = 2 ** math.ceil(math.log2(max(length, 1)))
-    return _varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, span=span, **options)
+    band = Band()
+    if cu_seqlens_q is cu_seqlens_k:  # Then a query's row is its position among the keys.
+        is_checked = max_seqlen_k is not None and is_concrete(cu_seqlens_k)
+        reach = span - 1 if is_checked or isinstance(max_seqlen_k, Longest) else None
+        band = Band(reach, 0 if causal else reach, start=0)
+    return _varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, span=span, band=band, **options)
 
 
 def _check_offsets(check: Checks, side: str, offsets: Array, total: int, most: int | None) -> None:
@@ -166,10 +171,10 @@ def _varlen_attention(
     *,
     scale: Scale,
     implementation: Implementation | None,
-    causal: bool,
     span: int,
+    **masks: Any,
 ) -> Array:
-    visibility = _visibility.packed(cu_seqlens_q, cu_seqlens_k, len(q), len(k), causal=causal)
+    visibility = _visibility.packed(cu_seqlens_q, cu_seqlens_k, len(q), len(k), **masks)
     q, scale = fold_scale(q, scale)
     operands = (q[None], k[None], v[None], visibility, Scoring(scale))
     return attend("varlen_attention", implementation, *operands, span=span)[0]

@@ -4,14 +4,19 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from brojax._attention_spec import Band
 from brojax._target import target
 
 # Scores and keys of one tile: few enough to stay in cache, and enough to keep the cores busy.
 _CPU_TILE_ELEMENTS = 2**20
+_ACCELERATOR_TILE_ELEMENTS = 2**26  # At most 256 MB for each float32 array of a tile.
+_MOST_KEYS_IN_DOUBT = 8192
+_LAUNCH_ELEMENTS = 2**23  # An estimate of the scores that would take as long as a tile's launches.
 
 
 class TileShape(NamedTuple):
@@ -23,13 +28,18 @@ class TileShape(NamedTuple):
     keys: int
 
 
+def suits_a_fixed_walk(queries: int, keys: int, band: Band) -> bool:
+    """On an accelerator, unless it might walk many short sequences as one long one."""
+    is_bounded = queries <= 16 or band.extent(queries // 2, 1, keys) <= _MOST_KEYS_IN_DOUBT
+    return not target().is_cpu and (band.is_tight or is_bounded)
+
+
 def tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], span: int | None) -> TileShape:
-    """`span` is about how many keys a query sees, or None for all. Wider tiles would waste work."""
+    """For a walk that follows the bounds. `span` is about how many keys a query sees, or None."""
     batch, queries, heads, head_size = q_shape
     _, keys, key_heads, _ = k_shape
     if not target().is_cpu:
-        side = min(max(span or keys, 128), 512)
-        return TileShape(batch, key_heads, _even_part(queries, side), _even_part(keys, side))
+        return TileShape(batch, key_heads, _even_part(queries, 512), _even_part(keys, 512))
     # A few queries are a decoding step, which should read little beyond the cache's filled part.
     side = min(max(span or keys, 64), 256 if queries > 16 else 128)
     queries, keys = _even_part(queries, side), _even_part(keys, side)
@@ -39,6 +49,47 @@ def tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], span: int | N
     if target().devices == 1:
         batch = _largest_divisor(batch, room // key_heads)
     return TileShape(batch, key_heads, queries, keys)
+
+
+def large_tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], band: Band) -> TileShape:
+    """For a fixed walk: the cheapest that fits, by its launches and by the scores that it makes."""
+    batch, queries, heads, head_size = q_shape
+    _, keys, key_heads, _ = k_shape
+
+    def elements(height: int, width: int) -> int:
+        rows = heads // key_heads * height
+        return rows * width + (rows + width) * head_size
+
+    def cost(shape: TileShape) -> tuple[int, int]:
+        size = shape.batch * shape.key_heads * elements(shape.queries, shape.keys)
+        count = batch // shape.batch * key_heads // shape.key_heads
+        count *= sum(_key_steps(shape, queries, keys, band))
+        return max(size, _ACCELERATOR_TILE_ELEMENTS), count * (size + _LAUNCH_ELEMENTS)
+
+    # Outside `shard_map` the batch may be split between devices, and a loop would gather it.
+    is_local = target().devices == 1 or jax.sharding.get_abstract_mesh().manual_axes
+    fewest, shapes = 1 if is_local else batch, []
+    for height in {_even_part(queries, 2**n) for n in range(7, 13)}:
+        extents = keys, max(band.extent(queries // 2, height, keys), 1)
+        for width in {_even_part(extent, 2**n) for extent in extents for n in range(7, 21)}:
+            room = _ACCELERATOR_TILE_ELEMENTS // (fewest * elements(height, width))
+            together = _largest_divisor(key_heads, room)
+            most = fewest * _largest_divisor(batch // fewest, room // together)
+            shapes += [TileShape(n, together, height, width) for n in (fewest, most)]
+    return min(sorted(set(shapes)), key=cost)
+
+
+def visits(shape: TileShape, queries: int, keys: int, band: Band) -> list[tuple[int, int]]:
+    """Each tile of queries, with each step through as many keys as it might see."""
+    counts = _key_steps(shape, queries, keys, band)
+    return [(t, n) for t, count in enumerate(counts) for n in range(count)]
+
+
+def _key_steps(shape: TileShape, queries: int, keys: int, band: Band) -> list[int]:
+    if band.start is None and shape.batch > 1:
+        band = Band()  # Each row's band may lie elsewhere.
+    starts = (min(t, queries - shape.queries) for t in range(0, queries, shape.queries))
+    return [max(math.ceil(band.extent(t, shape.queries, keys) / shape.keys), 1) for t in starts]
 
 
 def _even_part(size: int, at_most: int) -> int:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from brojax._attention_spec import Visibility
+from brojax._attention_spec import Band, Visibility
 from brojax.ops._checks import as_mask
 
 
@@ -12,26 +12,28 @@ def around(
     positions: Int[Array, "B T"],
     keys: int,
     *,
+    start: int | None = None,
     causal: bool = False,
     window: int | None = None,
     key_mask: Shaped[Array, "B S"] | None = None,
     segment_ids: Int[Array, "B T"] | None = None,
 ) -> Visibility:
-    """What queries at these positions among the keys see."""
+    """What queries at these consecutive positions see. `start` is the first, if it is static."""
+    reach = None if window is None else min(window, keys + positions.shape[1]) - 1
     first, last = jnp.zeros_like(positions), jnp.full_like(positions, keys - 1)
     if segment_ids is not None:
         first, last = jax.vmap(_segment_ends)(segment_ids)
     if causal:
         last = jnp.minimum(last, positions)
-    if window is not None:
-        reach = min(window, keys + positions.shape[1]) - 1
+    if reach is not None:
         first, last = jnp.maximum(first, positions - reach), jnp.minimum(last, positions + reach)
     if key_mask is not None:
         # Padding at either end then lies outside the bounds, where no tile is visited.
         key_mask, key = as_mask(key_mask), jnp.arange(keys, dtype=jnp.int32)[None]
         first = jnp.maximum(first, jnp.where(key_mask, key, keys).min(1, initial=keys)[:, None])
         last = jnp.minimum(last, jnp.where(key_mask, key, -1).max(1, initial=-1)[:, None])
-    return Visibility(first, last, key_mask, segment_ids)
+    band = Band(reach, 0 if causal else reach, start, start is not None and segment_ids is None)
+    return Visibility(first, last, key_mask, segment_ids, band)
 
 
 def newest_positions(
@@ -49,6 +51,7 @@ def packed(
     keys: int,
     *,
     causal: bool,
+    band: Band = Band(),
 ) -> Visibility:
     """What the queries of sequences laid end to end see, as a batch of one."""
     query_ends, key_ends = cu_seqlens_q.astype(jnp.int32), cu_seqlens_k.astype(jnp.int32)
@@ -59,7 +62,7 @@ def packed(
     if causal:
         last -= query_ends[end] - 1 - row
     last = jnp.where(in_a_sequence, jnp.minimum(last, keys - 1), -1)
-    return Visibility(jnp.maximum(first, 0)[None], last[None])
+    return Visibility(jnp.maximum(first, 0)[None], last[None], band=band)
 
 
 def _segment_ends(ids: Int[Array, " T"]) -> tuple[Int[Array, " T"], Int[Array, " T"]]:

@@ -1,6 +1,8 @@
 """Flash attention in plain JAX: a loop over tiles of queries around a loop over the keys they see.
 
 Tiles are read from the operands where they lie, so nothing the size of a cache is ever copied.
+A CPU reads the inner loop's length from the bounds. A GPU would make the host wait for that, so an
+accelerator takes one loop of fixed length where it can, over all tiles that the static band allows.
 """
 
 import dataclasses
@@ -10,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Shaped
 
@@ -23,7 +26,7 @@ from brojax.sharding import vary_like
 
 Carry = TypeVar("Carry")
 
-_QUERIES, _KEYS = "B T H D", "B S Hkv D"
+_QUERIES, _KEYS, _SUMS = "B T H D", "B S Hkv D", "B H T D"
 _BIAS_AXES = {"bias": "B H T S", "row_bias": "B H T rows", "column_bias": "B H T columns"}
 
 
@@ -39,33 +42,52 @@ def forward(
     """The output and each query's log-sum-exp. Both are 0 for a query that sees nothing."""
     walk = _Walk(q, k, visibility, scoring, span)
 
-    def attend(tile: Tile, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        queries = _read(tile, q, _QUERIES)
-
+    def attend(tile: Tile, queries: Array, running: tuple) -> tuple:
         def take_in(tile: Tile, visible: Array, running: tuple) -> tuple:
             peak, total, weighted = running
             scores, _ = walk.scores(tile, visible, queries, _read(tile, k, _KEYS))
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             total = decay * total + weights.sum(-1, keepdims=True)
-            weighted = decay * weighted + _weigh_keys(weights, _read(tile, v, _KEYS))
+            weighted = decay * weighted + _weigh_keys(
+                weights, _seen(_read(tile, v, _KEYS), visible)
+            )
             return new_peak, total, weighted
 
-        total = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-        # A finite first peak keeps -inf minus -inf out of a row that sees nothing.
-        start = (total + jnp.finfo(jnp.float32).min, total, jnp.zeros(queries.shape, jnp.float32))
-        peak, total, weighted = walk.over_keys(tile, take_in, start)
-        blind = total == 0
-        out = weighted / jnp.where(blind, 1, total)
-        lse = jnp.where(blind, 0, peak + jnp.log(total))
+        return walk.over_keys(tile, take_in, running, once=walk.is_fixed)
+
+    def resume(tile: Tile, running: tuple) -> tuple:
+        parts = tuple(tile.read(x, _SUMS) for x in running)
+        parts = attend(tile, _read(tile, q, _QUERIES), parts)
+        return tuple(tile.write(x, _SUMS, part) for x, part in zip(running, parts, strict=True))
+
+    def complete(tile: Tile, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        queries = _read(tile, q, _QUERIES)
+        out, lse = _normalised(*attend(tile, queries, _empty_sums(queries.shape)))
         return (
             tile.write(results[0], _QUERIES, out.swapaxes(1, 2)),
             tile.write(results[1], "B H T", lse[..., 0]),
         )
 
-    batch, queries, heads, _ = q.shape
+    batch, queries, heads, size = q.shape
+    if walk.is_fixed:
+        sums = walk.over_queries(resume, _empty_sums((batch, heads, queries, size)))
+        out, lse = _normalised(*sums)
+        return out.swapaxes(1, 2).astype(q.dtype), lse[..., 0]
     lse = jnp.zeros((batch, heads, queries), jnp.float32)
-    return walk.over_queries(attend, (jnp.zeros(q.shape, q.dtype), lse))
+    return walk.over_queries(complete, (jnp.zeros(q.shape, q.dtype), lse))
+
+
+def _empty_sums(shape: tuple[int, ...]) -> tuple[Array, Array, Float[Array, "B H T D"]]:
+    """Each query's greatest score, sum of weights and weighted sum of values, before any key."""
+    total = jnp.zeros((*shape[:-1], 1), jnp.float32)
+    # A finite first peak keeps -inf minus -inf out of a row that sees nothing.
+    return total + jnp.finfo(jnp.float32).min, total, jnp.zeros(shape, jnp.float32)
+
+
+def _normalised(peak: Array, total: Array, weighted: Array) -> tuple[Array, Array]:
+    blind = total == 0
+    return weighted / jnp.where(blind, 1, total), jnp.where(blind, 0, peak + jnp.log(total))
 
 
 def backward(
@@ -99,10 +121,11 @@ def backward(
             dscores = weights * (_products(dout, values) - mean_dweight)
             # Products with a hidden slot may have overflowed, and 0·inf is not 0.
             dproducts = jnp.where(weights == 0, 0, dscores * slope)
+            seeing, dseeing = (_seen(x, visible, across=-1) for x in (queries, dout))
             return (
-                dqueries + _weigh_keys(dproducts, keys),
-                tile.add(dk, _KEYS, _weigh_queries(dproducts, queries, keys.shape[1])),
-                tile.add(dv, _KEYS, _weigh_queries(weights, dout, keys.shape[1])),
+                dqueries + _weigh_keys(dproducts, _seen(keys, visible)),
+                tile.add(dk, _KEYS, _weigh_queries(dproducts, seeing, keys.shape[1])),
+                tile.add(dv, _KEYS, _weigh_queries(weights, dseeing, keys.shape[1])),
                 _add_bias_gradients(tile, dscoring, dscores),
             )
 
@@ -112,7 +135,8 @@ def backward(
         return tile.add(dq, _QUERIES, dqueries.swapaxes(1, 2)), *others
 
     sums = jax.tree.map(lambda x: jnp.full(x.shape, zero), (k, v, scoring))
-    grads = walk.over_queries(differentiate, (jnp.full(q.shape, zero, q.dtype), *sums))
+    dq = jnp.full(q.shape, zero, jnp.float32 if walk.is_fixed else q.dtype)
+    grads = walk.over_queries(differentiate, (dq, *sums))
     return jax.tree.map(lambda grad, x: grad.astype(x.dtype), grads, (q, k, v, scoring))
 
 
@@ -125,17 +149,26 @@ class _Walk:
         self.q, self.k, self.visibility, self.scoring = q, k, visibility, scoring
         # A tile of keys holds whole rows of their grid.
         self.columns = 1 if scoring.column_bias is None else scoring.column_bias.shape[-1]
-        shape = _tiles.tile_shape(q.shape, k.shape, span)
+        self.is_fixed = _tiles.suits_a_fixed_walk(q.shape[1], k.shape[1], visibility.band)
+        if self.is_fixed:
+            shape = _tiles.large_tile_shape(q.shape, k.shape, visibility.band)
+        else:
+            shape = _tiles.tile_shape(q.shape, k.shape, span)
         self.shape = shape._replace(keys=math.ceil(shape.keys / self.columns) * self.columns)
 
     def over_queries(self, visit: Callable[[Tile, Carry], Carry], carry: Carry) -> Carry:
+        """A fixed walk visits a tile of queries several times: once for each tile of its keys."""
         batch, queries, heads, _ = self.q.shape
         shape, key_heads = self.shape, self.k.shape[2]
         tile_heads = shape.key_heads * (heads // key_heads)
         head_steps, query_steps = heads // tile_heads, math.ceil(queries / shape.queries)
+        if self.is_fixed:
+            pairs = _tiles.visits(shape, queries, self.k.shape[1], self.visibility.band)
+            visits, query_steps = np.array(pairs, np.int32), len(pairs)
 
         def step(index: Array, carry: Carry) -> Carry:
             index, t = _divmod(index, query_steps)
+            t, key_step = lax.dynamic_index_in_dim(visits, t, 0, False) if self.is_fixed else (t, 0)
             b, h = _divmod(index, head_steps)
             ranges = {
                 "B": (b * shape.batch, shape.batch),
@@ -144,11 +177,13 @@ class _Walk:
                 "T": (jnp.minimum(t * shape.queries, queries - shape.queries), shape.queries),
                 # The last tile is moved back to fit. Its queries before this start are repeats.
                 "new": (t * shape.queries, shape.queries),
+                "key step": (key_step, 1),
             }
             return visit(Tile(ranges), carry)
 
         steps = batch // shape.batch * head_steps * query_steps
-        return lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, vary_like(carry, self.q))
+        count = np.int32 if self.is_fixed else jnp.int32  # JAX sees a fixed length in NumPy's.
+        return lax.fori_loop(count(0), count(steps), step, vary_like(carry, self.q))
 
     def over_keys(
         self,
@@ -177,6 +212,8 @@ class _Walk:
                 visible &= here.read(ids, "B T")[..., None] == here.read(ids, "B S")[:, None]
             return visit(here, visible[:, None], carry)
 
+        if self.is_fixed:
+            return step(tile.ranges["key step"][0], carry)
         steps = (highest - lowest + size) // size
         return lax.fori_loop(jnp.int32(0), steps, step, vary_like(carry, self.q))
 
@@ -203,8 +240,19 @@ class _Walk:
 
 def _read(tile: Tile, x: Array, axes: str) -> Float[Array, "B heads tokens D"]:
     """A tile of q, k or v with its heads first, in the dtype that this device multiplies best."""
-    part = tile.read(x, axes).swapaxes(1, 2).astype(jnp.float32 if target().is_cpu else x.dtype)
+    if not target().is_cpu:
+        # With the heads as an axis of their own, XLA would transpose all of x before the loop.
+        batch, tokens, heads, _ = axes.split()
+        start, count = (n * x.shape[3] for n in tile.ranges[heads])
+        part = tile.along(HD=(start, count)).read(lax.collapse(x, 2), f"{batch} {tokens} HD")
+        return part.reshape(*part.shape[:2], -1, x.shape[3]).swapaxes(1, 2)
+    part = tile.read(x, axes).swapaxes(1, 2).astype(jnp.float32)
     return _cpu.stored(part.reshape(-1, part.shape[-1])).reshape(part.shape)
+
+
+def _seen(x: Float[Array, "B heads tokens D"], visible: Array, across: int = -2) -> Array:
+    """Zeros for tokens in no visible pair. A fixed walk reads many, and they may hold NaN."""
+    return x if target().is_cpu else jnp.where(visible.any(across)[..., None], x, 0)
 
 
 def _as_grid(x: Shaped[Array, "B H T S"], columns: int) -> Shaped[Array, "B H T rows columns"]:

@@ -12,15 +12,14 @@ from brojax.ops._checks import Checks
 from brojax.ops._delta_rule import _pallas, _xla
 from brojax.ops._implementation import Backend, Choice, Implementation, choose
 from brojax.ops._vjp import define_op
-from brojax.pallas._cards import WGMMA
 from brojax.sharding import per_shard, vary_like
 
 _CHUNKED = (
-    Backend(_pallas.forward, _pallas.backward, WGMMA, _pallas.obstacle),
+    Backend(_pallas.forward, _pallas.backward, _pallas.obstacle),
     Backend(_xla.forward, _xla.backward),
 )
 _STEPWISE = (
-    Backend(_pallas.recur, _pallas.backward, WGMMA, _pallas.obstacle),
+    Backend(_pallas.recur, _pallas.backward, _pallas.obstacle),
     Backend(_xla.recur, _xla.backward),
 )
 # Where the batch and the heads are, for `per_shard`.

@@ -8,15 +8,21 @@ With S the state that enters the chunk, and the gates of `Chunk` scaling rows:
     O = from_start * Q S + (between * Q Kᵀ) U
     S' = across * S + Kᵀ (to_end * U)
 
-Every array has the batch and the value heads as its leading axes.
+Every array has the batch and the value heads as its leading axes. On an accelerator q and k stay
+in 16 bits, where their products with each other are exact.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from brojax._target import target
 
 CHUNK = 64
 # exp of this is exactly zero in float32, so stronger decays need not be told apart.
@@ -47,6 +53,17 @@ class Chunk(NamedTuple):
     @property
     def across(self) -> Float[Array, "B H 1 1"]:
         return self.from_start[..., -1:, :]
+
+
+def precision_for(dtype: DTypeLike) -> AbstractContextManager[None]:
+    """Of the float32 products, for operands of this dtype. A CPU never rounds their factors.
+
+    A TPU's default, bfloat16, is up to 2% off on similar keys, whose writes nearly cancel.
+    `"high"` keeps at least 11 bits, which is enough for results in bfloat16 alone.
+    """
+    if target().is_cpu or jax.config.jax_default_matmul_precision in ("highest", "float32"):
+        return nullcontext()
+    return jax.default_matmul_precision("high" if dtype == jnp.bfloat16 else "highest")
 
 
 def running_sums(log_decay: Float[Array, "*batch C"]) -> Float[Array, "2 *batch C"]:
@@ -100,6 +117,12 @@ def advance(chunk: Chunk, inverse: Pairs, state: State) -> tuple[State, Values]:
     return state, written
 
 
+def erasure(chunk: Chunk, inverse: Pairs) -> Float[Array, "B H dk dk"]:
+    """E such that `advance` gives `across * S - E S`, plus a part that does not depend on S."""
+    recalled = inverse @ (chunk.beta * chunk.from_start * chunk.k)
+    return _transposed_times(chunk.k, chunk.to_end * recalled)
+
+
 def scores(chunk: Chunk) -> Pairs:
     return chunk.between * _times_transposed(chunk.q, chunk.k)
 
@@ -149,7 +172,8 @@ def chunk_gradients(
     # A token's decay is part of every span that starts before it and ends at or after it. Adding
     # up just those, and cancelling nothing, leaves exact zeros where the state was forgotten.
     from_entry = _row_sums(q * dq_read) + beta * recall
-    from_earlier = (dqk * qk + dkk * kk) @ _BELOW.T.astype(np.float32)
+    with precision_for(jnp.float32):
+        from_earlier = (dqk * qk + dkk * kk) @ _BELOW.T.astype(np.float32)
     to_exit = _row_sums(k * dk_write)
     spans = jnp.where(_UP_TO, from_entry + from_earlier, to_exit).sum(-2)[..., None]
     dlog_decay = spans + chunk.across * (state * dnext).sum((-2, -1), keepdims=True)
@@ -157,11 +181,19 @@ def chunk_gradients(
 
 
 def _times_transposed(a: Array, b: Array) -> Array:
-    return lax.dot_general(a, b, (((3,), (3,)), ((0, 1), (0, 1))))
+    return _contract(a, b, 3)
 
 
 def _transposed_times(a: Array, b: Array) -> Array:
-    return lax.dot_general(a, b, (((2,), (2,)), ((0, 1), (0, 1))))
+    return _contract(a, b, 2)
+
+
+def _contract(a: Array, b: Array, axis: int) -> Array:
+    """Two 16-bit factors are multiplied as they are, which is exact."""
+    dtype, axes = jnp.result_type(a, b), (((axis,), (axis,)), ((0, 1), (0, 1)))
+    return lax.dot_general(
+        a.astype(dtype), b.astype(dtype), axes, preferred_element_type=jnp.float32
+    )
 
 
 def _row_sums(x: Array) -> Gate:

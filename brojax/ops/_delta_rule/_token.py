@@ -15,7 +15,6 @@ from brojax.ops._implementation import Backend, Choice, Implementation, choose, 
 from brojax.ops._norms import l2_norm, rms_norm
 from brojax.ops._vjp import define_op, widen
 from brojax.pallas import delta_rule as kernels
-from brojax.pallas._cards import WGMMA
 from brojax.sharding import on_auto_axes, per_shard
 
 _HEAD_SIZE = 128  # The kernel gives each of its threads one channel.
@@ -78,5 +77,5 @@ def _backward(operands: Any, g: Any, *, epsilon: float, choice: Choice) -> Any:
     return jax.vjp(functools.partial(_composed, epsilon=epsilon), *operands)[1](g)
 
 
-_BACKENDS = (Backend(late(kernels, "mix_token"), None, WGMMA, _obstacle), Backend(_composed))
+_BACKENDS = (Backend(late(kernels, "mix_token"), None, _obstacle), Backend(_composed))
 _op = define_op(_forward, _backward)

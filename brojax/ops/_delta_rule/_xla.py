@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from brojax._target import target
 from brojax.ops._delta_rule import _stages as stages
 from brojax.ops._delta_rule._stages import CHUNK, Chunk, State
+
+_UNROLL = 4  # Chunks in one round of an accelerator's loop, which share its slices and its counter.
 
 
 def forward(
@@ -22,7 +25,8 @@ def forward(
         out = scale * stages.read(chunk, past.state, past.written)
         return out.swapaxes(1, 2).astype(v.dtype)
 
-    state, out = _advance_through(_split(q, k, v, log_decay, beta), state, read)
+    with stages.precision_for(v.dtype):
+        state, out = _advance_through(_split(q, k, v, log_decay, beta), state, read)
     return _join(out, v.shape[1]), state
 
 
@@ -30,27 +34,28 @@ def backward(*arrays: Array, scale: float) -> tuple[Array, ...]:
     """The gradients of the six operands, which the two results' cotangents follow."""
     q, k, v, log_decay, beta, state, dout, dlast = arrays
     chunks = _split(q, k, v, log_decay, beta)
-    _, history = _advance_through(chunks, state, lambda _, past: past)
 
-    def prepare(sliced: Any) -> tuple[Chunk, _Past, Array]:
+    def prepare(sliced: Any) -> tuple[Chunk, Array, _Past, Array]:
         operands, past, dout = sliced
-        return _open(*operands), past, scale * _by_head(dout)
+        return _open(*operands), past.inverse, past, scale * _by_head(dout)
 
     def step(dnext: State, prepared: Any) -> tuple[State, tuple[Array, Array]]:
-        chunk, past, dout = prepared
-        dstate, dtarget = stages.retreat(chunk, past.inverse, dout, dnext)
+        chunk, inverse, _, dout = prepared
+        dstate, dtarget = stages.retreat(chunk, inverse, dout, dnext)
         return dstate, (dnext, dtarget)
 
     def finish(prepared: Any, stepped: tuple[Array, Array]) -> tuple[Array, ...]:
-        chunk, past, dout = prepared
+        chunk, _, past, dout = prepared
         grads = stages.chunk_gradients(chunk, past.state, past.written, dout, *stepped)
         dq, dk, dv, dlog_decay, dbeta = grads
         wide = _sum_groups(dq, q.shape[2]), _sum_groups(dk, q.shape[2]), dv
         by_head = *(x.astype(v.dtype) for x in wide), dlog_decay[..., 0], dbeta[..., 0]
         return tuple(x.swapaxes(1, 2) for x in by_head)
 
-    sliced = chunks, history, _chunked(dout)
-    dfirst, grads = _sweep(prepare, step, finish, dlast, sliced, reverse=True)
+    with stages.precision_for(v.dtype):
+        _, history = _advance_through(chunks, state, lambda _, past: past)
+        sliced = chunks, history, _chunked(dout)
+        dfirst, grads = _sweep(prepare, step, finish, dlast, sliced, reverse=True)
     return *(_join(x, v.shape[1]) for x in grads), dfirst
 
 
@@ -109,12 +114,26 @@ def _sweep(
 ) -> tuple[State, Any]:
     """Scan `step` over the chunks, between two stages that treat each chunk on its own.
 
-    An accelerator runs those two on all chunks at once. A CPU takes one chunk through all three,
-    while it is in the cache.
+    `prepare` gives the chunk and its inverse first. A CPU takes one chunk through all three, while
+    it is in the cache. An accelerator runs each on all chunks at once: `step` is an affine map of
+    the state, so only one product for each chunk has to wait for the chunk before.
     """
     if not target().is_cpu:
         prepared = jax.vmap(prepare)(chunks)
-        state, stepped = lax.scan(step, state, prepared, reverse=reverse)
+
+        def as_map(prepared: Any) -> tuple[Array, Array, State]:
+            chunk, inverse, *_ = prepared
+            erasure = stages.erasure(chunk, inverse)
+            offset, _ = step(jnp.zeros_like(state), prepared)
+            return chunk.across, erasure.mT if reverse else erasure, offset
+
+        def link(state: State, affine: tuple[Array, ...]) -> tuple[State, State]:
+            across, erasure, offset = affine
+            return across * state - erasure @ state + offset, state
+
+        maps = jax.vmap(as_map)(prepared)
+        state, entering = lax.scan(link, state, maps, reverse=reverse, unroll=_UNROLL)
+        _, stepped = jax.vmap(step)(entering, prepared)
         return state, jax.vmap(finish)(prepared, stepped)
 
     def all_stages(state: State, chunk: Any) -> tuple[State, Any]:
@@ -131,7 +150,8 @@ def _split(q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple
 
 
 def _open(q: Array, k: Array, v: Array, sums: Array, beta: Array) -> Chunk:
-    q, k = (_repeat_groups(_by_head(x), v.shape[2]) for x in (q, k))
+    dtype = jnp.float32 if target().is_cpu else k.dtype
+    q, k = (_repeat_groups(_by_head(x, dtype), v.shape[2]) for x in (q, k))
     return Chunk(q, k, _by_head(v), _by_head(beta)[..., None], *stages.decays(sums))
 
 
@@ -146,8 +166,10 @@ def _join(x: Float[Array, "N B C *rest"], length: int) -> Float[Array, "B T *res
     return lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length]
 
 
-def _by_head(x: Float[Array, "B C H *rest"]) -> Float[Array, "B H C *rest"]:
-    return x.swapaxes(1, 2).astype(jnp.float32)
+def _by_head(
+    x: Float[Array, "B C H *rest"], dtype: DTypeLike = jnp.float32
+) -> Float[Array, "B H C *rest"]:
+    return x.swapaxes(1, 2).astype(dtype)
 
 
 def _repeat_groups(x: Float[Array, "B Hk *rest"], heads: int) -> Float[Array, "B H *rest"]:

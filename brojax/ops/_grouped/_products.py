@@ -10,10 +10,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from brojax._target import target
 from brojax.ops._grouped._slots import Slots, Tiling, choose_tiling
 from brojax.ops._implementation import Backend, Choice, Implementation, choose, late
 from brojax.pallas import products as kernels
-from brojax.pallas._cards import WGMMA
 from brojax.sharding import vary_like
 
 
@@ -26,7 +26,9 @@ class Products(NamedTuple):
     @classmethod
     def settle(cls, op: str, wanted: Implementation | None, x: Array, w: Array, pairs: int) -> Any:
         choice = choose(op, "matmul", _BACKENDS, wanted, x, w)
-        return cls(choice, choose_tiling(pairs, len(w), for_kernels=bool(choice.kernels)))
+        return cls(
+            choice, choose_tiling(pairs, len(w), w.size // len(w), for_kernels=bool(choice.kernels))
+        )
 
     def slots(self, chosen: Int[Array, "N k"], count: int) -> Slots:
         return Slots.assign(chosen, count, self.tiling)
@@ -81,7 +83,9 @@ def _over_filled_tiles(
     step: Callable[..., Array], first: Array, groups: Array, filled: Array, *, at_once: int
 ) -> Array:
     groups = groups.reshape(-1, size := min(at_once, len(groups)))
-    return lax.fori_loop(0, -(-filled // size), lambda i, x: step(x, i * size, groups[i]), first)
+    # A GPU would make the host wait for `filled` in each round. The other tiles hold zeros.
+    rounds = -(-filled // size) if target().is_cpu else len(groups)
+    return lax.fori_loop(0, rounds, lambda i, x: step(x, i * size, groups[i]), first)
 
 
 def _matrices(w: Array, groups: Array) -> Array:
@@ -91,6 +95,6 @@ def _matrices(w: Array, groups: Array) -> Array:
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 _kernel = functools.partial(late, kernels, unused="at_once")
 _BACKENDS = (
-    Backend(_kernel("grouped_product"), _kernel("grouped_outer"), WGMMA, kernels.obstacle),
+    Backend(_kernel("grouped_product"), _kernel("grouped_outer"), kernels.obstacle),
     Backend(_product, _outer),
 )

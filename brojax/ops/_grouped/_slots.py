@@ -15,27 +15,36 @@ from brojax._target import target
 from brojax.pallas import products as kernels
 from brojax.sharding import vary_like
 
+_GATHERED_ELEMENTS = 2**26  # Of the matrices that one step of an accelerator's loop copies.
+
 
 class Tiling(NamedTuple):
     rows: int  # In a tile.
     at_once: int  # Tiles in one step of XLA's loop.
 
 
-def choose_tiling(pairs: int, groups: int, *, for_kernels: bool) -> Tiling:
+def choose_tiling(pairs: int, groups: int, matrix_size: int = 1, *, for_kernels: bool) -> Tiling:
     """Each tile reads a whole matrix, and each group may need a tile of padding.
 
     For the kernels, one tile holds a little more than a group's mean run. A CPU still has the
     matrix in its cache, so it takes two. XLA fills an accelerator only with many tiles at once.
     """
-    run = pairs / groups
+    run, at_once = pairs / groups, 1
     if for_kernels:
-        rows, at_once = kernels.rows_of_a_tile(1.25 * run), 1
+        rows = kernels.rows_of_a_tile(1.25 * run)
     elif target().is_cpu:
-        rows, at_once = min(8 * math.ceil(1.25 * run / 2 / 8), 256), 1
+        rows = min(8 * math.ceil(1.25 * run / 2 / 8), 256)
     else:
-        rows, at_once = min(32 * math.ceil(run / 32), 512), 32
+        rows = min(32 * math.ceil(run / 32), 512)
+        at_once = min(max(_GATHERED_ELEMENTS // matrix_size, 1), 32)
     # Decoding: few pairs share a group, so each has a tile to itself, and nothing is sorted.
-    return Tiling(1 if 2 * pairs <= groups else rows, at_once)
+    rows = 1 if 2 * pairs <= groups else rows
+    tiles = _most_tiles(pairs, groups, rows)
+    return Tiling(rows, math.ceil(tiles / math.ceil(tiles / at_once)))  # Even steps pad least.
+
+
+def _most_tiles(pairs: int, groups: int, rows: int) -> int:
+    return (pairs + min(groups, pairs) * (rows - 1)) // rows
 
 
 class Slots(NamedTuple):
@@ -48,7 +57,7 @@ class Slots(NamedTuple):
     def assign(cls, chosen: Int[Array, "N k"], count: int, tiling: Tiling) -> "Slots":
         """For rows that each choose k of `count` groups."""
         flat, rows = chosen.ravel().astype(jnp.int32), tiling.rows
-        tiles = (flat.size + min(count, flat.size) * (rows - 1)) // rows
+        tiles = _most_tiles(flat.size, count, rows)
         tiles += -tiles % min(tiling.at_once, tiles)
         pairs = jnp.arange(flat.size, dtype=jnp.int32)
         if rows == 1:

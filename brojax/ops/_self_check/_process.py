@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 import jax
 
 from brojax.ops._self_check._trials import TOLERANCE, Trial, largest_error
+from brojax.pallas._cards import ACT_AS, acting_as
 
 START_SECONDS = TRIAL_SECONDS = 180
 # Set to 1, it skips the check: in the child, and on a card that admits only one process.
@@ -69,6 +70,7 @@ def _child(trials: Sequence[Trial], device: Any, log: IO[str]) -> Iterator[Any]:
         "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # It takes only what a trial needs.
         TRUST: "1",
+        ACT_AS: acting_as.value or "",
     }
     command = [sys.executable, "-P", "-c", _PROGRAM.format(seconds=START_SECONDS)]
     with tempfile.TemporaryFile() as request:

@@ -156,6 +156,11 @@ TRIALS = {
             functools.partial(_grouped, [0, 2, 0, 0, 1, 0]),
             ((3, 600), (6, 600, 200)),
         ),
+        Trial(
+            "grouped matmul of narrow matrices",
+            functools.partial(_grouped, [150, 0, 50]),
+            ((200, 64), (3, 64, 128)),
+        ),
         Trial("linear cross entropy", _loss, ((600, 600), (600, 7000))),
     ),
 }

@@ -24,6 +24,7 @@ from brojax._target import target
 from brojax.ops._implementation import card_to_check
 from brojax.ops._self_check._process import TRUST, Outcome, run_trials
 from brojax.ops._self_check._trials import TRIALS
+from brojax.pallas._cards import kernel_card
 from brojax.sharding._hosts import from_each
 
 _PACKAGE = Path(__file__).parents[2]
@@ -121,6 +122,7 @@ def setting() -> dict[str, object]:
     code = sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern))
     return {
         "card": getattr(card_to_check(), "device_kind", None),
+        "kernels": (kernel_card().generation, kernel_card().shared_memory),
         "driver": (cuda.driver, driver.read_text() if driver.exists() else None),
         "compiler": (cuda.runtime, cuda.ptx, *_compilers().values()),
         "jax": (jax.__version__, jaxlib.__version__),

@@ -9,7 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from brojax.pallas import _tiles
-from brojax.pallas._tiles import Pending, Ref
+from brojax.pallas._layouts import PER_COLUMN, PER_ROW, Ref, unhoisted
+from brojax.pallas._tiles import Pending
 from brojax.pallas.attention._problem import Problem
 
 
@@ -102,7 +103,8 @@ class Block:
         return self._spread(ref, along_rows=self.transposed)
 
     def _visible(self) -> jax.Array:
-        problem, queries, keys = self.problem, (self.batch, self.queries), (self.batch, self.keys)
+        problem, batch = self.problem, unhoisted(self.batch)
+        queries, keys = (batch, self.queries), (batch, self.keys)
         if problem.key_positions is None:
             position = _tiles.iota(self.shape, int(not self.transposed)) + self.keys.start
         else:
@@ -127,8 +129,8 @@ class Block:
 
     def _spread(self, ref: Ref, *, along_rows: bool) -> jax.Array:
         if along_rows:
-            return _tiles.per_row(_tiles.load(ref, _tiles.PER_ROW), self.shape)
-        return _tiles.per_column(_tiles.load(ref, _tiles.PER_COLUMN), self.shape)
+            return _tiles.per_row(_tiles.load(ref, PER_ROW), self.shape)
+        return _tiles.per_column(_tiles.load(ref, PER_COLUMN), self.shape)
 
     def _start(self, of_queries: Ref, of_keys: Ref, **options: Ref) -> Pending:
         rows, columns = self._oriented(of_queries, of_keys)

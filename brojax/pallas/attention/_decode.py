@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from brojax._attention_spec import Scoring, Visibility
-from brojax.pallas.attention._forward import attend
-from brojax.pallas.attention._limits import MOST_WORKERS, ROWS, cache_splits
+from brojax.pallas.attention._forward import OPERANDS, attend
+from brojax.pallas.attention._limits import cache_splits, longest_block
 from brojax.pallas.attention._problem import prepare
 
 
@@ -34,7 +34,7 @@ def decode(
     # A group's heads become rows of one tile, so that they share each read of their key head.
     rows = q.reshape(batch, length, key_heads, group, size).transpose(0, 3, 1, 2, 4)
     rows = rows.reshape(batch, group * length, key_heads, size)
-    whole = MOST_WORKERS * ROWS  # Or padding them would take a launch.
+    whole = longest_block()  # Or padding them would take a launch.
     first, last = (
         jnp.tile(x, (1, pl.cdiv(whole, length)))[:, :whole]
         for x in (visibility.first, visibility.last)
@@ -43,8 +43,8 @@ def decode(
         rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring, span
     )
 
-    steps = pl.cdiv(k.shape[1], problem.tiling("attention_decode").size)
-    splits = cache_splits(steps, batch * key_heads, problem.card)
+    tile, _ = problem.tiling("attention_decode", 1, *OPERANDS)
+    splits = cache_splits(pl.cdiv(k.shape[1], tile.size), batch * key_heads, problem.card)
     out, lse = attend(problem, "attention_decode", workers=1, splits=splits, decoded=length)
     out = out[:, : group * length, :, :size].reshape(batch, splits, group, length, key_heads, size)
     out = out.transpose(1, 0, 3, 4, 2, 5).reshape(splits, *q.shape)

@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 
 from brojax.pallas import _tiles
 from brojax.pallas._launch import launch
-from brojax.pallas._pipeline import Ring
-from brojax.pallas._tiles import Pending, Ref, span
+from brojax.pallas._layouts import Ref
+from brojax.pallas._tiles import Pending, Ring, span
 from brojax.pallas.attention import _limits
 from brojax.pallas.attention._block import Block
 from brojax.pallas.attention._jobs import Job, Jobs
@@ -33,20 +33,15 @@ def key_gradients(problem: Problem) -> dict[str, jax.Array]:
 
 def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
     batch, length, key_heads, size = problem.k.shape
-    tile = problem.tiling("attention_dkv")
     parts = _limits.parts_of_a_group(problem.group, length, batch * key_heads, problem.card)
     workers = _limits.workers(length, batch * key_heads * parts, problem.card)
+    values, deltas = (("v",), ("delta",)) if "k" in wanted else ((), ())
+    owned, streamed = ("k", "grid_cells", *values), (("q", "grid_bias", "lse"), ("g", *deltas))
+    tile, workers = problem.tiling("attention_dkv", workers, owned, streamed)
     schedule = Schedule.along_last_axis(classify(problem, tile.size, workers * ROWS).mT)
     output = jax.ShapeDtypeStruct((batch, length, key_heads * parts, size), problem.k.dtype)
-    owned, cotangents = (("v",), ("delta",)) if "k" in wanted else ((), ())
-    jobs, rings = Jobs.plan(
-        problem,
-        (batch, key_heads * parts, schedule.count.shape[1]),
-        workers,
-        tile,
-        ("k", "grid_cells", *owned),
-        (("q", "grid_bias", "lse"), ("g", *cotangents)),
-    )
+    shape = batch, key_heads * parts, schedule.count.shape[1]
+    jobs, rings = Jobs.plan(problem, shape, workers, tile, owned, streamed)
     gradients = launch(
         functools.partial(_kernel, jobs=jobs, queries=tile.size, heads=problem.group // parts),
         (problem, schedule),
@@ -58,8 +53,8 @@ def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
     )
     if parts == 1:
         return gradients
-    shape = (batch, length, key_heads, parts, size)
-    return {name: x.reshape(shape).sum(3, jnp.float32) for name, x in gradients.items()}
+    by_part = batch, length, key_heads, parts, size
+    return {name: x.reshape(by_part).sum(3, jnp.float32) for name, x in gradients.items()}
 
 
 def _kernel(inputs: Any, outputs: Any, rings: Any, *, jobs: Jobs, queries: int, heads: int) -> None:
@@ -137,7 +132,7 @@ def _sums(
             for name, total in sums.items()
         }
 
-    zeros = dict.fromkeys(wanted, Pending(_tiles.full(owned()["k"].shape, 0.0)))
+    zeros = dict.fromkeys(wanted, _tiles.no_sums(owned()["k"].shape))
     sums = _tiles.finish(lax.fori_loop(0, steps, visit, zeros))
     release_before(steps)
     return sums

@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 
 from brojax.pallas import _tiles
 from brojax.pallas._launch import launch
-from brojax.pallas._pipeline import Ring
-from brojax.pallas._tiles import Pending, Ref, span
+from brojax.pallas._layouts import Ref
+from brojax.pallas._tiles import Pending, Ring, span
 from brojax.pallas.attention._block import Block
 from brojax.pallas.attention._jobs import Job, Jobs
 from brojax.pallas.attention._limits import ROWS
@@ -25,7 +25,8 @@ _PARTNERS = {"q": "k", "grid_bias": "grid_cells"}
 
 def query_gradients(problem: Problem) -> dict[str, jax.Array]:
     """Padded gradients, by their operands' names."""
-    tile, workers = problem.tiling("attention_dq"), problem.query_workers
+    owned, streamed = ("q", "grid_bias", "g", "lse", "delta"), (("k", "grid_cells"), ("v",))
+    tile, workers = problem.tiling("attention_dq", problem.query_workers, owned, streamed)
     schedule = Schedule.along_last_axis(classify(problem, workers * ROWS, tile.size))
     outputs = {
         name: jax.ShapeDtypeStruct(x.shape, x.dtype)
@@ -33,7 +34,6 @@ def query_gradients(problem: Problem) -> dict[str, jax.Array]:
         if (x := getattr(problem, name)) is not None
     }
     shape = len(problem.q), problem.q.shape[2], schedule.count.shape[1]
-    owned, streamed = ("q", "grid_bias", "g", "lse", "delta"), (("k", "grid_cells"), ("v",))
     jobs, rings = Jobs.plan(problem, shape, workers, tile, owned, streamed)
     return launch(
         functools.partial(_kernel, jobs=jobs, keys=tile.size),
@@ -101,7 +101,7 @@ def _sums(
             for name, total in sums.items()
         }
 
-    zeros = {n: Pending(_tiles.full(x.shape, 0.0)) for n, x in owned().items() if n in _PARTNERS}
+    zeros = {n: _tiles.no_sums(x.shape) for n, x in owned().items() if n in _PARTNERS}
     sums = _tiles.finish(lax.fori_loop(0, steps, visit, zeros))
     key_ring.release_before(steps)
     return sums

@@ -1,7 +1,7 @@
 """Deals out a kernel's jobs. In a job, each worker owns a tile of one head, and others stream past.
 
-A block of the grid takes one job, unless rows are short. It then takes job after job, so that the
-next one's tiles are on their way while it works.
+A block of the grid takes one job, unless rows are short and it has a warpgroup for loading. It then
+takes job after job, so that the next one's tiles are on their way while it works.
 """
 
 import contextlib
@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from brojax.pallas._launch import index_along, unravel
-from brojax.pallas._pipeline import Ring, Source, slots_that_fit, split_roles
+from brojax.pallas import _tiles
+from brojax.pallas._cards import instructions
+from brojax.pallas._launch import index_along, unravel, worker_among
+from brojax.pallas._layouts import Source, unhoisted
 from brojax.pallas._tile_table import Tile
-from brojax.pallas._tiles import unhoisted
-from brojax.pallas.attention._limits import ROWS, SHORT_ROW
-from brojax.pallas.attention._problem import Problem
+from brojax.pallas._tiles import Ring, slots_that_fit
+from brojax.pallas.attention._limits import SHORT_ROW
+from brojax.pallas.attention._problem import Problem, Streams
+from brojax.pallas.wgmma._pipeline import fill_all, split_roles
 
 _L2_CACHE = 32 << 20  # The part of it that the streams can count on.
 _FOR_RESULTS = 2048  # Bytes of shared memory that a kernel may ask for beside its rings.
@@ -27,7 +29,7 @@ _FOR_RESULTS = 2048  # Bytes of shared memory that a kernel may ask for beside i
 
 class Job(NamedTuple):
     steps: jax.Array
-    owned: Callable[[int], Source]  # By worker.
+    owned: Callable[[Any], Source]  # By worker.
     streamed: Callable[[jax.Array], Source]  # By step.
     # Takes a worker, a function that gives its tiles, and the two rings. It may leave the
     # copies of its results under way, once they have left shared memory.
@@ -47,7 +49,7 @@ class Jobs(NamedTuple):
         workers: int,
         tile: Tile,
         owned: Sequence[str],
-        streamed: tuple[Sequence[str], Sequence[str]],
+        streamed: Streams,
     ) -> tuple["Jobs", tuple[Ring, ...]]:
         """For so many rows, heads and tiles. Also the rings to ask `launch` for."""
         order = dict(zip(("batch", "head", "tile"), shape, strict=True))
@@ -57,18 +59,18 @@ class Jobs(NamedTuple):
         if 2 * stream.nbytes // len(stream) <= _L2_CACHE:
             order["head"] = order.pop("head")
 
-        room, ours = problem.card.shared_memory, problem.buffers(workers, ROWS, *owned)
+        room, ours = problem.card.shared_memory, problem.buffers(workers, tile.rows, *owned)
         first = problem.buffers(tile.slots, tile.size, *streamed[0])
         fitting = slots_that_fit(problem.buffers(1, tile.size, *streamed[1]), (ours, first), room)
         second = problem.buffers(max(min(fitting, tile.slots), 1), tile.size, *streamed[1])
         blocks = math.prod(shape)
         has_room = slots_that_fit(ours, (first, second), room - _FOR_RESULTS) > 1
-        if problem.span <= SHORT_ROW and has_room:
+        if problem.span <= SHORT_ROW and has_room and instructions().overlaps:
             blocks = min(blocks, max(problem.card.multiprocessors, 1))
         jobs = cls(tuple(order.items()), workers, blocks)
-        ours = problem.buffers(workers * (1 + jobs.is_persistent), ROWS, *owned)
-        rings = Ring.scratch(workers, **first), Ring.scratch(workers, **second)
-        return jobs, (Ring.scratch(1, **ours), *rings)
+        ours = problem.buffers(workers * (1 + jobs.is_persistent), tile.rows, *owned)
+        rings = _tiles.ring(workers, **first), _tiles.ring(workers, **second)
+        return jobs, (_tiles.ring(1, **ours), *rings)
 
     @property
     def total(self) -> int:
@@ -81,7 +83,7 @@ class Jobs(NamedTuple):
     @property
     def grid(self) -> dict[str, Any]:
         """Options for `launch`."""
-        return {"grid": {"block": self.blocks}, "warpgroups": self.workers + 1}
+        return {"grid": {"block": self.blocks}, "warpgroups": _tiles.warpgroups(self.workers)}
 
     def run(
         self,
@@ -90,16 +92,37 @@ class Jobs(NamedTuple):
         around_work: Callable[[jax.Array], Any] = contextlib.nullcontext,
     ) -> None:
         """Inside a kernel, do `job_at(batch=, head=, tile=)` for each of this block's jobs."""
-        owned, *streamed = rings
         names, sizes = zip(*self.order, strict=True)
+
+        def job(index: jax.Array) -> Job:
+            return job_at(**dict(zip(names, unravel(index, sizes), strict=True)))
+
+        if instructions().overlaps:
+            self._run_with_a_loader(rings, job, around_work)
+        else:
+            self._run_alone(rings, job(index_along("block")))
+
+    def _run_alone(self, rings: Sequence[Any], job: Job) -> None:
+        (owned, *streamed), worker = rings, worker_among(self.workers)
+        # The first step waits for these too.
+        pl.when(job.steps > 0)(lambda: owned.fill(worker, job.owned(worker)))
+
+        def compute(worker: jax.Array, *rings: Ring) -> None:
+            job.work(worker, lambda: owned.tiles(worker), *rings)
+
+        _tiles.stream(self.workers, streamed, job.steps, job.streamed, compute)
+
+    def _run_with_a_loader(
+        self, rings: Sequence[Any], job_at: Callable[..., Job], around_work: Callable[..., Any]
+    ) -> None:
+        owned, *streamed = rings
 
         def each_job(do: Callable[..., None]) -> tuple[jax.Array, jax.Array]:
             """Returns the numbers of jobs and of steps."""
             block = unhoisted(index_along("block"))
 
             def one(nth: jax.Array, origin: jax.Array) -> jax.Array:
-                place = unravel(block + nth * self.blocks, sizes)
-                job = job_at(**dict(zip(names, place, strict=True)))
+                job = job_at(block + nth * self.blocks)
                 do(job, nth * self.workers, [ring._replace(origin=origin) for ring in streamed])
                 return origin + job.steps
 
@@ -109,15 +132,10 @@ class Jobs(NamedTuple):
             count = lax.div(self.total + self.blocks - 1 - block, zero + self.blocks)
             return count, lax.fori_loop(zero, count, one, zero)
 
-        def fill(job: Job, slot: jax.Array, rings: Sequence[Ring]) -> None:
+        def fill(job: Job, slot: jax.Array, rings: Sequence[Any]) -> None:
             for worker in range(self.workers):
                 owned.fill(slot + worker, job.owned(worker))
-
-            @pl.loop(0, job.steps)
-            def _(step: jax.Array) -> None:
-                source = job.streamed(step)
-                for ring in rings:
-                    ring.fill(step, source)
+            fill_all(rings, job.steps, job.streamed)
 
         def load() -> None:
             count, steps = each_job(fill)
@@ -133,6 +151,6 @@ class Jobs(NamedTuple):
 
             with around_work(worker):
                 each_job(work)
-            plgpu.wait_smem_to_gmem(0)
+            _tiles.wait_for_stores()
 
         split_roles(self.workers, load, compute, loader_registers=40 if self.is_persistent else 24)

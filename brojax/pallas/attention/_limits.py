@@ -1,18 +1,26 @@
 """The sizes that the kernels work in, and the calls that they cannot serve."""
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 
 from brojax._attention_spec import Scoring, Visibility
 from brojax._target import Card
+from brojax.pallas._cards import instructions
 from brojax.pallas._tile_table import Tile, tile_of
 
-ROWS = 64  # Of a wgmma, and so of the tile that a worker owns.
+ROWS = 64  # Of a product, and so the fewest that a worker owns.
 MOST_WORKERS = 2  # Warpgroups that compute in one block.
 SHORT_ROW = 512  # Up to so many keys, a job is too short to hide the wait for its first tiles.
 _HEAD_SIZES = (64, 96, 128, 256)
+
+
+def longest_block() -> int:
+    """The most queries or keys that a block may own."""
+    return MOST_WORKERS * max(tile_of("attention_forward", size).rows for size in _HEAD_SIZES)
 
 
 def tile(kernel: str, head_size: int, span: int, *, is_plain: bool, grid_width: int) -> Tile:
@@ -21,7 +29,18 @@ def tile(kernel: str, head_size: int, span: int, *, is_plain: bool, grid_width: 
     room_for_a_grid = 128 if is_forward and head_size < 128 else 0
     is_crowded = is_forward and span <= SHORT_ROW and head_size > 64
     fits = is_plain and grid_width <= room_for_a_grid and not is_crowded
-    return listed if fits else listed._replace(size=64)
+    if kernel == "attention_dq" and head_size + grid_width > 160 and not instructions().overlaps:
+        return listed._replace(size=32)  # An `mma` needs registers for its operands too.
+    return listed if fits else listed.reduced()
+
+
+def smaller_tiles(tile: Tile, workers: int) -> Iterator[tuple[Tile, int]]:
+    """This tile and number of workers, and then ever less for a card that cannot hold them."""
+    listed = tile.rows, tile.size
+    choices = itertools.product((workers, 1), (listed, (ROWS, tile.reduced().size), (ROWS, 32)))
+    for fewer, (rows, size) in (*choices, (1, (ROWS, 16))):
+        for slots in range(tile.slots, 1, -1):
+            yield Tile(size, slots, rows), fewer
 
 
 def workers(length: int, heads: int, card: Card) -> int:

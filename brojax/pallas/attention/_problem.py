@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,18 +12,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from brojax._attention_spec import Scoring, Visibility
 from brojax._target import Card
-from brojax.pallas._cards import kernel_card
+from brojax.pallas._cards import instructions, kernel_card
 from brojax.pallas._launch import Cost
+from brojax.pallas._layouts import Ref, Source, tiled
 from brojax.pallas._padding import pad
-from brojax.pallas._pipeline import Source
 from brojax.pallas._tile_table import Tile
-from brojax.pallas._tiles import Ref, tiled
+from brojax.pallas._tiles import slots_that_fit
 from brojax.pallas.attention import _limits
 
-# TMA clips a tile at the end of an array, but copies rows in eights.
+Streams = tuple[Sequence[str], Sequence[str]]  # The operands in each of a kernel's two rings.
+
+# A copy stops at the end of an array, but TMA takes rows in eights.
 _COPIED = 8
-# Whatever threads read for themselves is padded to whole blocks.
-_READ = _limits.MOST_WORKERS * _limits.ROWS
 
 
 @jax.tree_util.register_dataclass
@@ -59,12 +60,26 @@ class Problem:
         batch, length, heads, _ = self.q.shape
         return _limits.workers(length, batch * heads, self.card)
 
-    def tiling(self, kernel: str) -> Tile:
+    def tiling(
+        self, kernel: str, workers: int, owned: Sequence[str], streamed: Streams
+    ) -> tuple[Tile, int]:
+        """The tile, and how many of so many workers have room for theirs."""
         width = 0 if self.grid_bias is None else self.grid_bias.shape[-1]
         is_plain = self.bias is None and self.softcap is None
-        return _limits.tile(
-            kernel, self.q.shape[-1], self.span, is_plain=is_plain, grid_width=width
-        )
+        batch, length, heads, size = self.q.shape
+        tile = _limits.tile(kernel, size, self.span, is_plain=is_plain, grid_width=width)
+        if instructions().overlaps:  # All fit, if need be with fewer slots in the second ring.
+            return tile, workers
+        blocks = batch * heads * pl.cdiv(length, workers * tile.rows)
+        if blocks < self.card.multiprocessors or self.span <= _limits.SHORT_ROW:
+            tile = tile.reduced()
+
+        def fits(tile: Tile, workers: int) -> bool:
+            slot = self.buffers(1, tile.size, *streamed[0], *streamed[1])
+            ours = self.buffers(workers, tile.rows, *owned)
+            return slots_that_fit(slot, ours, self.card.shared_memory) >= tile.slots
+
+        return next(each for each in _limits.smaller_tiles(tile, workers) if fits(*each))
 
     def cost(self, products: int) -> Cost:
         """Of a kernel that does so many products the size of `q kᵀ`, on the visible scores."""
@@ -103,23 +118,24 @@ def prepare(
 ) -> Problem:
     """Lay out the forward's operands. At the usual sizes q, k and v are not copied."""
     keys = k.shape[1]
+    block = _limits.longest_block()  # Whatever threads read for themselves is padded to this.
     size = _limits.padded_head_size(q.shape[-1])
     q, k, v = (pad(x, {1: _COPIED, 3: size}) for x in (q, k, v))
 
     def per_query(x: jax.Array) -> jax.Array:
         # Padding repeats the last query, so that it makes no block need a mask.
-        return pad(x.astype(jnp.int32), {1: _READ}, mode="edge")
+        return pad(x.astype(jnp.int32), {1: block}, mode="edge")
 
     first, last = jnp.maximum(visibility.first, 0), jnp.minimum(visibility.last, keys - 1)
     extras: dict[str, Any] = {}
     if visibility.key_mask is not None:
         positions = jnp.where(visibility.key_mask, jnp.arange(keys, dtype=jnp.int32), -1)
-        extras["key_positions"] = pad(positions, {1: _READ}, constant_values=-1)
+        extras["key_positions"] = pad(positions, {1: block}, constant_values=-1)
     if visibility.segment_ids is not None:
         extras["segment_ids"] = per_query(visibility.segment_ids)
     if (bias := scoring.bias) is not None:
         bias = bias if bias.dtype == q.dtype else bias.astype(jnp.float32)
-        extras["bias"] = pad(bias, {axis: _READ for axis in (2, 3) if bias.shape[axis] > 1})
+        extras["bias"] = pad(bias, {axis: block for axis in (2, 3) if bias.shape[axis] > 1})
     if scoring.row_bias is not None and scoring.column_bias is not None:
         rows, columns = scoring.row_bias.shape[-1], scoring.column_bias.shape[-1]
         width = _limits.padded_grid_width(scoring)
@@ -135,10 +151,11 @@ def prepare(
 
 def with_cotangent(problem: Problem, out: jax.Array, lse: jax.Array, g: jax.Array) -> Problem:
     """Add the backward's operands."""
+    block = _limits.longest_block()
     delta = (g.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1).mT
     return dataclasses.replace(
         problem,
         g=pad(g.astype(problem.q.dtype), {1: _COPIED, 3: problem.q.shape[-1]}),
-        lse=pad(lse, {2: _READ}, constant_values=jnp.inf),  # Padding has weights of zero.
-        delta=pad(delta, {2: _READ}),
+        lse=pad(lse, {2: block}, constant_values=jnp.inf),  # Padding has weights of zero.
+        delta=pad(delta, {2: block}),
     )

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from brojax.pallas._tiles import Ref
+from brojax.pallas._layouts import Ref
 from brojax.pallas.attention._problem import Problem
 
 PARTLY_VISIBLE, VISIBLE, HIDDEN = range(3)

@@ -1,6 +1,6 @@
 """One chunk's step of each serial pass, for 64 value columns.
 
-They work on the transposes of the usual formulas. Only a wgmma's left operand can come from
+They work on the transposes of the usual formulas. Only a product's left operand can come from
 registers, and Sᵀ, Rᵀ and Uᵀ always stand on the left. So the chain from one state to the next never
 leaves the registers. Other products, and the stores, run while one on that chain is in flight.
 """
@@ -11,17 +11,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from brojax.pallas import _tiles
-from brojax.pallas._tiles import Pending, Ref, finish
+from brojax.pallas._layouts import Ref
+from brojax.pallas._registers import read
+from brojax.pallas._tiles import Pending, finish
 from brojax.pallas.delta_rule._chunks import across, along_columns
 
 COLUMNS = 64
 
-Emit = Callable[[jax.Array], None]  # Hands over the step's result.
-
 _start = functools.partial(_tiles.start, only_copied=True)
+
+
+class Turn(NamedTuple):
+    """What a step tells its pass."""
+
+    emit: Callable[[jax.Array], None]  # Hands over the step's result.
+    only_keys_left: Callable[[], None]  # No product that starts later reads another operand.
 
 
 class Operands(NamedTuple):
@@ -35,37 +41,40 @@ class Operands(NamedTuple):
     readout: Any = None
 
 
-def advance(chunk: Operands, state: jax.Array, emit: Emit, *, scale: float) -> jax.Array:
+def advance(chunk: Operands, state: jax.Array, turn: Turn, *, scale: float) -> jax.Array:
     """Emit the output, and return the next Sᵀ."""
     rounded = state.astype(chunk.k.dtype)
     target, written = start_written(chunk, rounded)
     out = _start(rounded, chunk.q, transpose_b=True)
     lasting = _lasting(chunk, finish(written, leaving=1))
-    read = finish(out) * (scale * along_columns(chunk.gates.from_start))
-    out = _start(target, chunk.readout, transpose_b=True, add_to=read)
+    from_state = finish(out) * (scale * along_columns(chunk.gates.from_start))
+    out = _start(target, chunk.readout, transpose_b=True, add_to=from_state)
+    turn.only_keys_left()
     following = _start(lasting, chunk.k, add_to=across(chunk.gates) * state)
-    emit(finish(out, leaving=1))
+    turn.emit(finish(out, leaving=1))
     return finish(following)
 
 
-def replay(chunk: Operands, state: jax.Array, emit: Emit) -> jax.Array:
+def replay(chunk: Operands, state: jax.Array, turn: Turn) -> jax.Array:
     """Emit the Sᵀ that enters the chunk, and return the next."""
     rounded = state.astype(chunk.k.dtype)
     _, written = start_written(chunk, rounded)
-    emit(rounded)
+    turn.only_keys_left()
+    turn.emit(rounded)
     state *= across(chunk.gates)
     return finish(_start(_lasting(chunk, finish(written)), chunk.k, add_to=state))
 
 
-def retreat(chunk: Operands, dnext: jax.Array, emit: Emit, *, scale: float) -> jax.Array:
+def retreat(chunk: Operands, dnext: jax.Array, turn: Turn, *, scale: float) -> jax.Array:
     """Emit the gradient of the Sᵀ that leaves the chunk, and return that of the one that enters."""
     gates, dtype = chunk.gates, chunk.k.dtype
     rounded = dnext.astype(dtype)
     dtarget = start_dtarget(chunk, rounded)
-    emit(rounded)
+    turn.emit(rounded)
     from_start = along_columns(gates.from_start)
     dread = scale * from_start * _load_transposed(chunk.values)
     dstate = _start(dread.astype(dtype), chunk.q, add_to=across(gates) * dnext)
+    turn.only_keys_left()
     drecall = -from_start * along_columns(gates.beta) * finish(dtarget, leaving=1)
     return finish(_start(drecall.astype(dtype), chunk.k, add_to=finish(dstate)))
 
@@ -93,4 +102,4 @@ def _lasting(chunk: Operands, tile: jax.Array) -> jax.Array:
 
 
 def _load_transposed(ref: Ref) -> jax.Array:
-    return plgpu.load(ref.transpose((1, 0)), layout=_tiles.TILE).astype(jnp.float32)
+    return read(ref, transposed=True).astype(jnp.float32)

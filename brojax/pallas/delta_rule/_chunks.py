@@ -8,9 +8,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from brojax.pallas._tiles import PER_COLUMN, PER_ROW, Ref, iota, load, per_column, per_row
+from brojax.pallas._layouts import PER_COLUMN, PER_ROW, Ref
+from brojax.pallas._tiles import iota, load, per_column, per_row
 
-CHUNK = 64  # The rows of one wgmma.
+CHUNK = 64  # The rows of one product.
 PAIRS = (CHUNK, CHUNK)
 
 GateTable = Float[Array, "B H N 5 C"]

@@ -2,6 +2,10 @@
 
 A block takes one chunk of one key head, and its value heads in turn: dq and dk are then summed in
 shared memory, with no atomics. It works out U and the gradient of beta * R a second time.
+
+A card with less shared memory takes a head's value columns 64 at a time, as the rule treats each
+column alone. The smallest also leave the tokens' rows of q, v, dout and the gradients where they
+lie in global memory, since an `mma` takes its operands from registers.
 """
 
 import functools
@@ -15,21 +19,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from brojax.pallas._launch import Cost, index_along, launch
-from brojax.pallas._tiles import (
-    PER_ROW,
-    Ref,
-    fetch,
-    finish,
-    full,
-    load,
-    matmul,
-    per_row,
-    send,
-    start,
-    tiled,
-    unhoisted,
-)
+from brojax.pallas import _tiles
+from brojax.pallas._cards import kernel_card
+from brojax.pallas._launch import Cost, index_along, launch, unravel
+from brojax.pallas._layouts import PER_ROW, Ref, is_shared, tiled, unhoisted
+from brojax.pallas._registers import read, write
+from brojax.pallas._tiles import fetch, finish, full, load, matmul, per_row, send, span, start
 from brojax.pallas.delta_rule import _chunks as chunks
 from brojax.pallas.delta_rule._algebra import COLUMNS, Operands, start_dtarget, start_written
 from brojax.pallas.delta_rule._chunks import CHUNK, PAIRS, Gates, down_rows
@@ -73,9 +68,10 @@ class _Memory(NamedTuple):
     written: Ref
     dtarget: Ref
     dspans: Ref
+    dgates: Ref
     dq: Ref
     dk: Ref
-    dgates: Ref
+    dv: Ref = None
 
     @property
     def dqk(self) -> Ref:
@@ -89,7 +85,9 @@ class _Memory(NamedTuple):
     def here(self) -> "_Memory":
         """Each buffer without its leading axis of 1, which is there for `unhoisted` to index."""
         zero = unhoisted(0)
-        return jax.tree.map(lambda x: x.at[zero], self, is_leaf=lambda x: not isinstance(x, tuple))
+        return jax.tree.map(
+            lambda x: x.at[zero] if x is not None and is_shared(x) else x, self, is_leaf=_is_ref
+        )
 
 
 def chunk_gradients(
@@ -98,71 +96,17 @@ def chunk_gradients(
     """The gradients of q, k, v, log_decay and beta."""
     batch, heads, count, dv, dk = head.state.shape
     key_heads, dtype = k.shape[2], k.dtype
-    group = heads // key_heads
-
-    def body(inputs: Any, outputs: Any, scratch: Any) -> None:
-        (q_all, k_all, arrays), (dq_all, dk_all, dv_all, dgates_all) = inputs, outputs
-        memory, keys_ready, forward_ready, backward_ready = scratch
-        b, n, key_head = map(index_along, ("batch", "chunk", "head"))
-        tokens, end = chunks.tokens_of(n), (key_head + 1) * group
-        keys = b, tokens, key_head
-
-        def fill(h: jax.Array) -> None:
-            table, values = (b, h, n), (b, tokens, h)
-            places = Head(table, values, table, table, values, table, table)
-            buffers = memory.here().head
-            copies = [(x.at[at], to) for x, at, to in zip(arrays, places, buffers, strict=True)]
-            fetch(copies[:4], forward_ready)
-            fetch(copies[4:], backward_ready)
-
-        def take_head(h: jax.Array) -> None:
-            plgpu.barrier_wait(forward_ready)
-            _by_columns(memory, _find_written)
-            plgpu.barrier_wait(backward_ready)
-            _by_columns(memory, _find_dtarget)
-
-            s = memory.here()
-            gates = chunks.gate_rows(s.head.gates)
-            within, dbeta = _through_pairs(s, gates, scale)
-            dbeta += _through_values(s, gates)
-            send((s.head.v, dv_all.at[b, tokens, h]))
-
-            sums = _through_states(memory, scale, within, dbeta)
-            # dv and the previous head's gate gradients have to leave their buffers first.
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            for row, vector in enumerate(sums):
-                s.dgates[row] = vector
-            send((s.dgates, dgates_all.at[b, h, n]))
-            pl.when(h + 1 < end)(lambda: fill(h + 1))
-
-        s = memory.here()
-        fetch([(q_all.at[keys], s.q), (k_all.at[keys], s.k)], keys_ready)
-        fill(key_head * group)
-        s.dq[...] = s.dk[...] = full((CHUNK, dk), 0.0, dtype)
-        plgpu.barrier_wait(keys_ready)
-        pl.loop(key_head * group, end)(take_head)
-        s = memory.here()
-        send((s.dq, dq_all.at[keys]), (s.dk, dk_all.at[keys]))
-        plgpu.wait_smem_to_gmem(0)
-
-    keys, values, pairs = (tiled(1, CHUNK, width, dtype=dtype) for width in (dk, dv, CHUNK))
-    state = tiled(1, dv, dk, dtype=dtype)
-    memory = _Memory(
-        q=keys,
-        k=keys,
-        head=Head(chunks.gate_memory(1), values, pairs, state, values, pairs, state),
-        written=values,
-        dtarget=values,
-        dspans=tiled(1, *PAIRS, dtype=jnp.bfloat16),  # For float32's range.
-        dq=keys,
-        dk=keys,
-        dgates=plgpu.SMEM((1, len(_Sums._fields), CHUNK), jnp.float32),
-    )
-    scratch = memory, *(plgpu.Barrier(num_arrivals=copies) for copies in (2, 4, 3))
+    plans = (dv, False), (COLUMNS, False), (COLUMNS, True)
+    memories = (_memory(dk, width, is_cramped, dtype) for width, is_cramped in plans)
+    memory = next(x for x in memories if _tiles.slots_that_fit(x, (), kernel_card().shared_memory))
+    parts = dv // memory.written.shape[-1]
+    forward, backward = (len(jax.tree.leaves(x)) for x in (memory.head[:4], memory.head[4:]))
+    scratch = memory, *map(_tiles.barrier, (2, forward, backward))
     outputs = (
         *(jax.ShapeDtypeStruct(x.shape, dtype) for x in (q, k, head.v)),
-        jax.ShapeDtypeStruct((batch, heads, count, len(_Sums._fields), CHUNK), jnp.float32),
+        jax.ShapeDtypeStruct((batch, heads, parts, count, len(_Sums._fields), CHUNK), jnp.float32),
     )
+    body = functools.partial(_kernel, scale=scale)
     grid = {"batch": batch, "chunk": count, "head": key_heads}
     cost = Cost(
         2 * batch * heads * count * CHUNK * (5 * dk * dv + CHUNK * (6 * dk + 5 * dv + CHUNK))
@@ -170,9 +114,89 @@ def chunk_gradients(
     dq_all, dk_all, dv_all, table = launch(
         body, (q, k, head), outputs, scratch, name="delta_rule_gradients", grid=grid, cost=cost
     )
-    sums = _Sums(*jnp.unstack(table, axis=3))
+    sums = _Sums(*jnp.unstack(table.sum(2), axis=3))
     dlog_decay, dbeta = (lax.collapse(x, 2).mT for x in (sums.dlog_decay(), sums.dbeta))
     return dq_all, dk_all, dv_all, dlog_decay, dbeta
+
+
+def _memory(dk: int, dv: int, is_cramped: bool, dtype: Any) -> _Memory:
+    keys, values, pairs = (tiled(1, CHUNK, width, dtype=dtype) for width in (dk, dv, CHUNK))
+    state = tiled(1, dv, dk, dtype=dtype)
+    rows, value_rows = (None, None) if is_cramped else (keys, values)
+    return _Memory(
+        q=rows,
+        k=keys,
+        head=Head(chunks.gate_memory(1), value_rows, pairs, state, value_rows, pairs, state),
+        written=values,
+        dtarget=values,
+        dspans=tiled(1, *PAIRS, dtype=jnp.bfloat16),  # For float32's range.
+        dgates=plgpu.SMEM((1, len(_Sums._fields), CHUNK), jnp.float32),
+        dq=rows,
+        dk=rows,
+    )
+
+
+def _kernel(inputs: Any, outputs: Any, scratch: Any, *, scale: float) -> None:
+    (q_all, k_all, arrays), (dq_all, dk_all, dv_all, dgates_all) = inputs, outputs
+    memory, keys_ready, forward_ready, backward_ready = scratch
+    (_, heads, parts, *_), width = dgates_all.shape, memory.written.shape[-1]
+    b, n, key_head = map(index_along, ("batch", "chunk", "head"))
+    tokens, turns = chunks.tokens_of(n), parts * heads // k_all.shape[2]
+    q, k, dq, dk = (x.at[b, tokens, key_head] for x in (q_all, k_all, dq_all, dk_all))
+    is_cramped = memory.q is None
+    if is_cramped:
+        memory = memory._replace(q=q, dq=dq, dk=dk)
+
+    def places(turn: jax.Array) -> tuple[Head, Ref, Ref]:
+        """Of the operands, of dv and of the gates' gradients."""
+        h, part = unravel(key_head * turns + turn, (heads, parts))
+        columns = span(part, width)
+        table, values, state = (b, h, n), (b, tokens, h, columns), (b, h, n, columns)
+        indices = Head(table, values, table, state, values, table, state)
+        head = Head(*(x.at[at] for x, at in zip(arrays, indices, strict=True)))
+        return head, dv_all.at[values], dgates_all.at[b, h, part, n]
+
+    def fill(turn: jax.Array) -> None:
+        copies = list(zip(places(turn)[0], memory.here().head, strict=True))
+        for some, ready in ((copies[:4], forward_ready), (copies[4:], backward_ready)):
+            fetch([(x, to) for x, to in some if to is not None], ready, when=turn < turns)
+
+    def take_turn(turn: jax.Array) -> None:
+        head, dv, dgates = places(turn)
+        ours = memory._replace(dv=memory.head.v)
+        if is_cramped:
+            ours = memory._replace(head=memory.head._replace(v=head.v, dout=head.dout), dv=dv)
+        _tiles.wait_for_loads(forward_ready, leaving=1)
+        _by_columns(ours, _find_written)
+        _tiles.wait_for_loads(backward_ready)
+        _by_columns(ours, _find_dtarget)
+
+        s = ours.here()
+        gates = chunks.gate_rows(s.head.gates)
+        within, dbeta = _through_pairs(s, gates, scale)
+        dbeta += _through_values(s, gates)
+        if not is_cramped:
+            send((s.dv, dv))
+
+        sums = _through_states(ours, scale, within, dbeta)
+        # dv and the previous turn's gate gradients have to leave their buffers first.
+        _tiles.wait_for_stores(to_leave=True)
+        for row, vector in enumerate(sums):
+            s.dgates[row] = vector
+        send((s.dgates, dgates))
+        fill(turn + 1)
+
+    s = memory.here()
+    fetch([(k, s.k)] if is_cramped else [(q, s.q), (k, s.k)], keys_ready)
+    fill(jnp.int32(0))
+    for total in (s.dq, s.dk):
+        write(total, full(total.shape, 0.0))
+    _tiles.wait_for_loads(keys_ready, leaving=2)
+    pl.loop(jnp.int32(0), turns)(take_turn)
+    if not is_cramped:
+        s = memory.here()
+        send((s.dq, dq), (s.dk, dk))
+    _tiles.wait_for_stores()
 
 
 def _by_columns(memory: _Memory, work: Callable[[_Memory, Operands, Any], None]) -> None:
@@ -186,18 +210,18 @@ def _by_columns(memory: _Memory, work: Callable[[_Memory, Operands, Any], None])
 def _find_written(s: _Memory, chunk: Operands, columns: Any) -> None:
     chunk = chunk._replace(values=s.head.v.at[:, columns])
     _, written = start_written(chunk, s.head.state.at[columns])
-    s.written.at[:, columns].transpose((1, 0))[...] = finish(written).astype(s.written.dtype)
+    write(s.written.at[:, columns], finish(written), transposed=True)
 
 
 def _find_dtarget(s: _Memory, chunk: Operands, columns: Any) -> None:
     chunk = chunk._replace(values=s.head.dout.at[:, columns])
     dtarget = start_dtarget(chunk, s.head.dnext.at[columns])
-    s.dtarget.at[:, columns].transpose((1, 0))[...] = finish(dtarget).astype(s.dtarget.dtype)
+    write(s.dtarget.at[:, columns], finish(dtarget), transposed=True)
 
 
 def _through_pairs(s: _Memory, gates: Gates, scale: float) -> tuple[jax.Array, jax.Array]:
     """Store the gradients of Q Kᵀ and K Kᵀ, and return `within` and a part of dbeta."""
-    plgpu.commit_smem()
+    _tiles.fence()
     products = functools.partial(start, transpose_b=True, only_copied=True)
     first = products(s.head.dout, s.written), products(s.q, s.k)
     between = chunks.between(gates)
@@ -221,10 +245,10 @@ def _through_pairs(s: _Memory, gates: Gates, scale: float) -> tuple[jax.Array, j
 
 
 def _through_values(s: _Memory, gates: Gates) -> jax.Array:
-    """Put dv in the place of v, and return v's part of dbeta."""
+    """Write dv, which may take the place of v, and return v's part of dbeta."""
     dtarget = _read(s.dtarget)
     dbeta = (dtarget * _read(s.head.v)).sum(1)
-    s.head.v[...] = (down_rows(gates.beta, dtarget.shape[1]) * dtarget).astype(s.head.v.dtype)
+    write(s.dv, down_rows(gates.beta, dtarget.shape[1]) * dtarget)
     return dbeta
 
 
@@ -268,8 +292,12 @@ def _through_states(memory: _Memory, scale: float, within: jax.Array, dbeta: jax
 
 
 def _read(ref: Ref) -> jax.Array:
-    return ref[...].astype(jnp.float32)
+    return read(ref).astype(jnp.float32)
 
 
 def _add_to(total: Ref, value: jax.Array) -> None:
-    total[...] = (_read(total) + value).astype(total.dtype)
+    write(total, _read(total) + value)
+
+
+def _is_ref(x: Any) -> bool:
+    return not isinstance(x, tuple)

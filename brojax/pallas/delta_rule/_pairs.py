@@ -4,11 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from brojax.pallas import _tiles
 from brojax.pallas._launch import Cost, index_along, launch
-from brojax.pallas._tiles import Ref, fetch, iota, matmul, per_row, send, store, tiled
+from brojax.pallas._layouts import Ref, tiled
+from brojax.pallas._tiles import fetch, iota, matmul, per_row, send, store
 from brojax.pallas.delta_rule import _chunks as chunks
 from brojax.pallas.delta_rule._chunks import CHUNK, PAIRS, GateTable
 
@@ -34,7 +35,7 @@ def prepare_pairs(
         keys = b, chunks.tokens_of(n), jax.lax.div(h, jnp.int32(group))
         copies = (q_all.at[keys], q), (k_all.at[keys], k), (gates_all.at[b, h, n], table)
         fetch(copies, ready)
-        plgpu.barrier_wait(ready)
+        _tiles.wait_for_loads(ready)
 
         gates = chunks.gate_rows(table)
         between = chunks.between(gates)
@@ -51,14 +52,14 @@ def prepare_pairs(
 
         partial[...] = inverse.astype(partial.dtype)
         readout = per_row(scale * largest, PAIRS) * matmul(scores, partial)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        _tiles.wait_for_stores(to_leave=True)
         store(readout, staging, readouts.at[b, h, n])
 
     result = jax.ShapeDtypeStruct((batch, heads, count, *PAIRS), q.dtype)
     keys = tiled(CHUNK, k.shape[3], dtype=k.dtype)
     # The inverse's entries are near 1 or below, so float16's three extra bits cost no range.
     operand = tiled(*PAIRS, dtype=jnp.float16)
-    staging, ready = tiled(*PAIRS, dtype=q.dtype), plgpu.Barrier(num_arrivals=3)
+    staging, ready = tiled(*PAIRS, dtype=q.dtype), _tiles.barrier(3)
     return launch(
         body,
         (q, k, gates),

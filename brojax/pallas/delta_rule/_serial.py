@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from brojax.pallas import _tiles
+from brojax.pallas._cards import instructions, kernel_card
 from brojax.pallas._launch import Cost, index_along, launch
+from brojax.pallas._layouts import Ref, tiled
 from brojax.pallas._tile_table import tile_of
-from brojax.pallas._tiles import Ref, tiled
 from brojax.pallas.delta_rule import _chunks as chunks
-from brojax.pallas.delta_rule._algebra import COLUMNS, Emit, Operands, advance, replay, retreat
+from brojax.pallas.delta_rule._algebra import COLUMNS, Operands, Turn, advance, replay, retreat
 from brojax.pallas.delta_rule._chunks import CHUNK
 
 Values = Float[Array, "B T H dv"]
@@ -25,9 +25,9 @@ States = Float[Array, "B H N dv dk"]
 
 
 class _Pass(NamedTuple):
-    """`state = step(chunk, state, emit)` for each chunk of the operands."""
+    """`state = step(chunk, state, turn)` for each chunk of the operands."""
 
-    step: Callable[[Operands, jax.Array, Emit], jax.Array]
+    step: Callable[[Operands, jax.Array, Turn], jax.Array]
     operands: Operands
     state: State
     reverse: bool = False
@@ -97,17 +97,18 @@ def _run(
                 functools.partial(_scan, in_refs, outputs[i], buffers, barriers[i], columns, keep)
             )
 
+    def ring(slots: int, others: int) -> Operands:
+        keys, square = (tiled(others, CHUNK, width, dtype=dtype) for width in (dk, CHUNK))
+        kept_longest = tiled(slots, CHUNK, dk, dtype=dtype)
+        return Operands(kept_longest, square, chunks.gate_memory(slots), square, keys, square)
+
     slots = tile_of("delta_rule_pass").slots
-    keys, square = (tiled(slots, CHUNK, width, dtype=dtype) for width in (dk, CHUNK))
-    buffers = (
-        Operands(keys, square, chunks.gate_memory(slots), square, keys, square),
-        keep and tiled(COLUMNS, CHUNK if keep == "values" else dk, dtype=dtype),
-        tiled(COLUMNS, COLUMNS, dtype=jnp.float32),
-    )
-    barriers = [
-        plgpu.Barrier(num_arrivals=len(jax.tree.leaves(scan.operands)), num_barriers=slots)
-        for scan in passes
-    ]
+    staging = keep and tiled(COLUMNS, CHUNK if keep == "values" else dk, dtype=dtype)
+    buffers = ring(slots, slots), staging, tiled(COLUMNS, COLUMNS, dtype=jnp.float32)
+    if _tiles.slots_that_fit(ring(1, 1), buffers[1:], kernel_card().shared_memory) < 2:
+        # Only the keys and gates have two slots. The rest arrive during a step's last product.
+        slots, buffers = 2, (ring(2, 1), staging, tiled(COLUMNS, 16, dtype=jnp.float32))
+    barriers = [_tiles.barrier(len(jax.tree.leaves(scan.operands)), slots) for scan in passes]
     shapes = {"values": (batch, count * CHUNK, heads, dv), "states": (batch, heads, count, dv, dk)}
     results = (
         keep and jax.ShapeDtypeStruct(shapes[keep], dtype),
@@ -128,27 +129,35 @@ def _scan(
     scan: _Pass, outputs: Any, buffers: Any, ready: Ref, columns: Any, keep: str | None
 ) -> None:
     """One block's share of a pass, whose arrays are now refs."""
-    (kept, last_state), (slots, staging, last_staging) = outputs, buffers
-    (_, heads, count, *_), ahead = scan.operands.gates.shape, ready.shape[0] - 1
+    (kept, last_state), (ring, staging, last_staging) = outputs, buffers
+    (_, heads, count, *_), slots = scan.operands.gates.shape, ring.k.shape[0]
     b, h = index_along("batch"), index_along("head")
     key_head = lax.div(h, jnp.int32(heads // scan.operands.k.shape[2]))
 
-    def chunk_and_slot(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return count - 1 - turn if scan.reverse else turn, lax.rem(turn, turn.dtype.type(ahead + 1))
+    def chunk_at(turn: jax.Array) -> jax.Array:
+        return count - 1 - turn if scan.reverse else turn
 
-    def fill(turn: jax.Array) -> None:
-        n, slot = chunk_and_slot(turn)
+    def slot_at(turn: jax.Array, among: int = slots) -> jax.Array:
+        return lax.rem(turn, turn.dtype.type(among))
+
+    def tiles_at(turn: jax.Array, buffer: Ref) -> Ref:
+        return buffer.at[slot_at(turn, buffer.shape[0])]
+
+    def fill(turn: jax.Array, *depths: int) -> None:
+        """The buffers that have so many slots."""
+        n = chunk_at(turn)
         keys, table = (b, chunks.tokens_of(n), key_head), (b, h, n)
         places = Operands(keys, (b, chunks.tokens_of(n), h, columns), table, table, keys, table)
         copies = [
-            (array.at[place], buffer.at[slot])
-            for array, place, buffer in zip(scan.operands, places, slots, strict=True)
-            if array is not None
+            (array.at[place], tiles_at(turn, buffer))
+            for array, place, buffer in zip(scan.operands, places, ring, strict=True)
+            if array is not None and buffer.shape[0] in depths
         ]
-        _tiles.fetch(copies, ready.at[slot])
+        if copies:
+            _tiles.fetch(copies, ready, slot_at(turn), when=turn < count)
 
     def take_turn(turn: jax.Array, state: jax.Array) -> jax.Array:
-        n, slot = chunk_and_slot(turn)
+        n, refill = chunk_at(turn), functools.partial(fill, turn + slots - 1, slots)
 
         def emit(tile: jax.Array) -> None:
             if keep == "values":
@@ -157,17 +166,21 @@ def _scan(
             elif keep == "states":
                 _tiles.start_store(tile, staging, kept.at[b, h, n, columns])
             else:
-                plgpu.commit_smem()
-            # That fence puts the last turn's reads of its slot before the refill.
-            pl.when(turn + ahead < count)(lambda: fill(turn + ahead))
+                _tiles.fence()
+            if instructions().overlaps:  # That fence puts the last turn's reads before the refill.
+                refill()
 
-        plgpu.barrier_wait(ready.at[slot])
-        pairs = zip(scan.operands, slots, strict=True)
-        chunk = Operands(*(None if array is None else buffer.at[slot] for array, buffer in pairs))
-        return scan.step(chunk._replace(gates=chunks.gate_rows(chunk.gates)), state, emit)
+        _tiles.wait_for_loads(ready, slot_at(turn), leaving=slots - 2)
+        if not instructions().overlaps:
+            refill()
+        pairs = zip(scan.operands, ring, strict=True)
+        chunk = Operands(*(None if x is None else tiles_at(turn, buffer) for x, buffer in pairs))
+        chunk = chunk._replace(gates=chunks.gate_rows(chunk.gates))
+        return scan.step(chunk, state, Turn(emit, lambda: fill(turn + 1, 1)))
 
-    pl.loop(0, min(ahead, count))(fill)
-    state = lax.fori_loop(0, count, take_turn, _tiles.load(scan.state.at[b, h, columns]))
-    for start in range(0, state.shape[1], COLUMNS):  # In parts, as shared memory is nearly full.
-        destination = last_state.at[b, h, columns, start : start + COLUMNS]
-        _tiles.store(state[:, start : start + COLUMNS], last_staging, destination)
+    pl.loop(0, slots - 1)(lambda turn: fill(turn, slots, 1))
+    state = _tiles.fold(0, count, take_turn, _tiles.load(scan.state.at[b, h, columns]))
+    width = last_staging.shape[1]
+    for start in range(0, state.shape[1], width):  # In parts, as shared memory is nearly full.
+        destination = last_state.at[b, h, columns, start : start + width]
+        _tiles.store(state[:, start : start + width], last_staging, destination)

@@ -10,7 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from brojax.pallas._launch import Cost, index_along, launch_updating
-from brojax.pallas._tiles import PER_COLUMN, PER_ROW, Ref, load, per_column, per_row, store, tiled
+from brojax.pallas._layouts import PER_COLUMN, PER_ROW, Ref, tiled
+from brojax.pallas._tiles import load, per_column, per_row, store
 
 COLUMNS = 32  # 128 bytes of each row of the state, and 128 blocks for 32 heads of 128.
 

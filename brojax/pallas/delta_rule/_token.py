@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 
 from brojax.pallas import _tiles
 from brojax.pallas._launch import Cost, index_along, launch_updating
-from brojax.pallas._tiles import PER_COLUMN, PER_ROW, Ref, load, span
+from brojax.pallas._layouts import PER_COLUMN, PER_ROW, TILE, Ref, tiled
+from brojax.pallas._tiles import load, span
 from brojax.pallas.delta_rule._step import advance_token
 
 _COLUMNS = 64  # Of the state, in the registers at once.
@@ -69,11 +70,11 @@ def mix_token(
         rate = jnp.exp(log_a[h].astype(jnp.float32))
         gates = -rate * _softplus(a + dt_bias[h].astype(jnp.float32)), 1 / (1 + jnp.exp(-beta))
 
-        plgpu.barrier_wait(ready)
+        _tiles.wait_for_loads(ready)
         for start in range(0, size, _COLUMNS):
             columns = pl.ds(start, _COLUMNS)
             vectors = load(q, PER_ROW), load(k, PER_ROW), load(v.at[columns], PER_COLUMN)
-            before = plgpu.layout_cast(state[:, columns], _tiles.TILE)
+            before = plgpu.layout_cast(state[:, columns], TILE)
             out[columns], state[:, columns] = advance_token(*vectors, *gates, before)
         _tiles.send((state, new.at[b, h]))
 
@@ -81,7 +82,7 @@ def mix_token(
         x *= lax.rsqrt((x * x).sum() / size + epsilon) * read(norm_scale)
         x *= _silu(read(joined.at[b, pl.ds(z_start + h * size, size)]))
         mixed[b, 0, span(h, size)] = x.astype(mixed.dtype)
-        plgpu.wait_smem_to_gmem(0)
+        _tiles.wait_for_stores()
 
     vectors = [plgpu.SMEM((size,), jnp.float32)] * 4
     (mixed, history), state = launch_updating(
@@ -89,7 +90,7 @@ def mix_token(
         state,
         (joined, weights),
         tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (z, history)),
-        (_tiles.tiled(size, size, dtype=jnp.float32), vectors, plgpu.Barrier()),
+        (tiled(size, size, dtype=jnp.float32), vectors, _tiles.barrier(1)),
         name="delta_net_token",
         grid={"batch": batch, "head": heads},
         cost=Cost(7 * state.size),

@@ -23,7 +23,7 @@ def grouped_product(
 ) -> Float[Array, "tiles rows N"]:
     """`x[i] @ w[groups[i]]`. The tiles after the first `filled` hold zeros."""
     (tiles, rows, _), width = x.shape, w.shape[2 - transposed]
-    tiling = wide("grouped_product")
+    tiling = wide("grouped_product", w.dtype)
     if tiles * pl.cdiv(width, tiling.workers * tiling.columns) < kernel_card().multiprocessors:
         tiling = NARROW
     x, w = pad(x, {1: 8, 2: DEPTH}), pad(w, {1: DEPTH, 2: DEPTH})

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from brojax.pallas._cards import instructions, kernel_card
 from brojax.pallas._tile_table import tile_of
 
-ROWS = 64  # Of a wgmma.
+ROWS = 64  # Of a product.
 MOST_ROWS = 128  # A worker sums this many rows of its columns, in 128 of its registers.
-DEPTH = 64  # Of one step along the summed axis: 128 bytes, which is the widest swizzle.
+DEPTH = 64  # The most of one step along the summed axis: 128 bytes, which is the widest swizzle.
 BAND = 16  # Tiles of rows that run side by side, and so share each read of a weight.
 
 
@@ -20,12 +22,20 @@ class Tiling(NamedTuple):
     slots: int
     resident: int  # Blocks on one multiprocessor.
 
+    @property
+    def depth(self) -> int:
+        """Half leaves the smaller cards room for several slots, and costs an `mma` nothing."""
+        return DEPTH if instructions().overlaps else DEPTH // 2
+
 
 NARROW = Tiling(workers=1, columns=64, slots=8, resident=2)  # So that few tokens fill the card.
 
 
-def wide(kernel: str) -> Tiling:
-    return Tiling(2, *tile_of(kernel), resident=1)
+def wide(kernel: str, weights: DTypeLike) -> Tiling:
+    """Float32 weights, or their gradients, leave the smaller cards room for half the columns."""
+    columns, slots, _ = tile_of(kernel)
+    is_cramped = weights == jnp.float32 and kernel_card().shared_memory < 128 * 1024
+    return Tiling(2, min(columns, 64) if is_cramped else columns, slots, resident=1)
 
 
 def rows_of_a_tile(run: float) -> int:

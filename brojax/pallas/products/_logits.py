@@ -25,7 +25,7 @@ def exponentiated_logits(
 
     The sums are taken before rounding. Where the last part reaches past V, it holds zeros.
     """
-    tiling = wide("loss_logits")
+    tiling = wide("loss_logits", w.dtype)
     rows, words, columns = len(x), w.shape[1 - transposed], tiling.columns
     parts = pl.cdiv(words, columns)
     x, w = (

@@ -11,16 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from brojax.pallas import _tiles
 from brojax.pallas._cards import kernel_card
 from brojax.pallas._launch import Cost, index_along, launch
+from brojax.pallas._layouts import Ref, Source, tiled
 from brojax.pallas._padding import pad
-from brojax.pallas._pipeline import Ring, Source, slots_that_fit, specialise
-from brojax.pallas._tiles import Ref, span
+from brojax.pallas._tiles import Ring, slots_that_fit, span
 from brojax.pallas.products._limits import DEPTH, MOST_ROWS, ROWS, wide
 
 _ROUNDS = 8  # Blocks for each multiprocessor, so that a crowded group leaves few of them idle.
@@ -37,7 +36,8 @@ def grouped_outer(
     dtype: DTypeLike,
 ) -> Float[Array, "count K N"]:
     """The sum of `a[i].T @ b[i]` over each group's tiles, among the first `filled`."""
-    (workers, columns, slots, _), card = wide("grouped_outer"), kernel_card()
+    tiling, card = wide("grouped_outer", dtype), kernel_card()
+    workers, columns, slots, _ = tiling
     height, width, tiles = a.shape[2], b.shape[2], jnp.arange(len(a), dtype=jnp.int32)
     groups, order = lax.sort_key_val(jnp.where(tiles < filled, groups, count), tiles)
     starts = (groups[None] < jnp.arange(count + 1)[:, None]).sum(1, dtype=jnp.int32)
@@ -45,11 +45,11 @@ def grouped_outer(
 
     def buffers(slots: int) -> dict[str, Any]:
         return {
-            "a": _tiles.tiled(slots, DEPTH, MOST_ROWS, dtype=a.dtype),
-            "b": _tiles.tiled(slots, DEPTH, workers * columns, dtype=b.dtype),
+            "a": tiled(slots, tiling.depth, MOST_ROWS, dtype=a.dtype),
+            "b": tiled(slots, tiling.depth, workers * columns, dtype=b.dtype),
         }
 
-    staging = _tiles.tiled(workers, ROWS, columns, dtype=dtype)
+    staging = tiled(workers, ROWS, columns, dtype=dtype)
     slots = min(slots, slots_that_fit(buffers(1), staging, card.shared_memory))
     down, across = pl.cdiv(height, MOST_ROWS), pl.cdiv(width, workers * columns)
     each = max(count * down * across // (_ROUNDS * card.multiprocessors), 1)
@@ -57,10 +57,10 @@ def grouped_outer(
         functools.partial(_kernel, each=each),
         (a, b, order, starts),
         jax.ShapeDtypeStruct((count, a.shape[2], b.shape[2]), dtype),
-        (Ring.scratch(workers, **buffers(slots)), staging),
+        (_tiles.ring(workers, **buffers(slots)), staging),
         name="grouped_outer",
         grid={"range": pl.cdiv(count, each), "down": down, "across": across},
-        warpgroups=workers + 1,
+        warpgroups=_tiles.warpgroups(workers),
         cost=Cost(2 * a.size * b.shape[2]),
     )
     return out[:, :height, :width]
@@ -68,23 +68,23 @@ def grouped_outer(
 
 def _kernel(inputs: Any, out: Ref, scratch: Any, *, each: int) -> None:
     (a, b, order, starts), (ring, staging) = inputs, scratch
-    workers, _, columns = staging.shape
+    (workers, _, columns), depth = staging.shape, ring.buffers["a"].shape[1]
     down, across = index_along("down"), index_along("across")
     first = index_along("range") * each
     end, origin = jnp.minimum(first + each, out.shape[0]), starts[first]
-    per_tile = jnp.int32(pl.cdiv(a.shape[1], DEPTH))
+    per_tile = jnp.int32(pl.cdiv(a.shape[1], depth))
 
     def steps_before(group: Array) -> Array:
         return (starts[group] - origin) * per_tile
 
     def sources(step: Array) -> Source:
-        tile, rows = order[origin + lax.div(step, per_tile)], span(lax.rem(step, per_tile), DEPTH)
+        tile, rows = order[origin + lax.div(step, per_tile)], span(lax.rem(step, per_tile), depth)
         return {
             "a": a.at[tile, rows, span(down, MOST_ROWS)],
             "b": b.at[tile, rows, span(across, workers * columns)],
         }.get
 
-    def compute(worker: Array) -> None:
+    def compute(worker: Array, ring: Ring) -> None:
         def add(step: Array, sums: Array) -> Array:
             tiles = ring.wait(step)
             own = tiles["b"].at[:, span(worker, columns)]
@@ -95,12 +95,12 @@ def _kernel(inputs: Any, out: Ref, scratch: Any, *, each: int) -> None:
         @pl.loop(first, end)
         def _(group: Array) -> None:
             zeros = _tiles.full((MOST_ROWS, columns), 0.0)
-            sums = lax.fori_loop(steps_before(group), steps_before(group + 1), add, zeros)
+            sums = _tiles.fold(steps_before(group), steps_before(group + 1), add, zeros)
             for i in range(MOST_ROWS // ROWS):
                 rows = span(down * (MOST_ROWS // ROWS) + i, ROWS)
                 place = out.at[group, rows, span(across * workers + worker, columns)]
                 _tiles.start_store(sums[i * ROWS : (i + 1) * ROWS], staging.at[worker], place)
 
-        plgpu.wait_smem_to_gmem(0)
+        _tiles.wait_for_stores()
 
-    specialise(workers, ring, steps_before(end), sources, compute)
+    _tiles.stream(workers, [ring], steps_before(end), sources, compute)

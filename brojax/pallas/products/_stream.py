@@ -13,15 +13,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from brojax.pallas import _tiles
 from brojax.pallas._cards import kernel_card
 from brojax.pallas._launch import Cost, index_along, launch, size_in_bytes
-from brojax.pallas._pipeline import Ring, Source, slots_that_fit, specialise
-from brojax.pallas._tiles import span
-from brojax.pallas.products._limits import BAND, DEPTH, ROWS, Tiling
+from brojax.pallas._layouts import Source, any_layout, tiled
+from brojax.pallas._registers import read
+from brojax.pallas._tiles import Ring, slots_that_fit, span
+from brojax.pallas.products._limits import BAND, ROWS, Tiling
 
 # Takes a worker's sums, the further outputs, its tile and its part of the columns.
 Finish = Callable[[Array, Any, Array, Array], Array]
@@ -51,31 +51,31 @@ def multiply(
     workers, columns, slots, resident = tiling
 
     def of_weights(*leading: int, columns: int, dtype: Any) -> Any:
-        shape = (columns, DEPTH) if transposed else (DEPTH, columns)
-        return _tiles.tiled(*leading, *shape, dtype=dtype)
+        shape = (columns, tiling.depth) if transposed else (tiling.depth, columns)
+        return tiled(*leading, *shape, dtype=dtype)
 
     def buffers(slots: int) -> dict[str, Any]:
         return {
-            "x": _tiles.tiled(slots, rows + -rows % ROWS, DEPTH, dtype=x.dtype),
+            "x": tiled(slots, rows + -rows % ROWS, tiling.depth, dtype=x.dtype),
             "w": of_weights(slots, columns=workers * columns, dtype=w.dtype),
         }
 
-    staging = _tiles.tiled(workers, ROWS, columns, dtype=x.dtype)
+    staging = tiled(workers, ROWS, columns, dtype=x.dtype)
     cast = None if w.dtype == x.dtype else of_weights(workers, columns=columns, dtype=x.dtype)
     slots = min(slots, slots_that_fit(buffers(1), (staging, cast), card.shared_memory // resident))
     out = jax.ShapeDtypeStruct((tiles, rows, width), x.dtype)
     across = pl.cdiv(width, workers * columns)
     jobs = _Jobs(tiles, across, blocks=min(tiles * across, resident * card.multiprocessors))
-    read = min(tiles, len(w)) * size_in_bytes(w) // len(w)
+    weights = min(tiles, len(w)) * size_in_bytes(w) // len(w)
     return launch(
         functools.partial(_kernel, jobs=jobs, transposed=transposed, finish=finish),
         operands,
         (out, further),
-        (Ring.scratch(workers, **buffers(slots)), staging, cast),
+        (_tiles.ring(workers, **buffers(slots)), staging, cast),
         name=name,
         grid={"block": jobs.blocks},
-        warpgroups=workers + 1,
-        cost=Cost(2 * math.prod(out.shape) * depth, read + size_in_bytes((x, out, further))),
+        warpgroups=_tiles.warpgroups(workers),
+        cost=Cost(2 * math.prod(out.shape) * depth, weights + size_in_bytes((x, out, further))),
     )
 
 
@@ -103,26 +103,26 @@ def _kernel(
     operands: Operands, outputs: Any, scratch: Any, *, jobs: _Jobs, transposed: bool, finish: Finish
 ) -> None:
     (x, w, groups, filled), (out, further), (ring, staging, cast) = operands, outputs, scratch
-    (workers, _, columns), rows = staging.shape, ring.buffers["x"].shape[1]
-    steps = x.shape[2] // DEPTH
+    (workers, _, columns), (_, rows, depth) = staging.shape, ring.buffers["x"].shape
+    steps = x.shape[2] // depth
     all_steps = jobs.among(filled[0]) * steps
-    top = 0 * all_steps  # Traced, since a tile may reach past its rows. TMA reads zeros there.
+    top = 0 * all_steps  # Traced, since a tile may reach past its rows. It reads zeros there.
 
     def sources(step: Array) -> Source:
         nth = _div(step, steps)
         tile, across = jobs.place(nth)
-        summed, kept = span(step - nth * steps, DEPTH), span(across, workers * columns)
+        summed, kept = span(step - nth * steps, depth), span(across, workers * columns)
         part = (kept, summed) if transposed else (summed, kept)
         return {"x": x.at[tile, span(top, rows), summed], "w": w.at[groups[tile], *part]}.get
 
-    def compute(worker: Array) -> None:
+    def compute(worker: Array, ring: Ring) -> None:
         own = (span(worker, columns),) if transposed else (slice(None), span(worker, columns))
 
         def add(step: Array, sums: Array) -> Array:
             tiles = ring.wait(step)
             weights, is_cast = tiles["w"].at[own], cast is not None
             if is_cast:
-                cast[worker] = weights[...].astype(cast.dtype)
+                cast[worker] = read(weights, any_layout(weights)).astype(cast.dtype)
                 weights = cast.at[worker]
             sums = _tiles.matmul(
                 tiles["x"], weights, add_to=sums, transpose_b=transposed, only_copied=not is_cast
@@ -133,7 +133,7 @@ def _kernel(
         @pl.loop(0, jobs.among(jobs.tiles))
         def _(nth: Array) -> None:
             end = jnp.minimum((nth + 1) * steps, all_steps)  # Empty bands only store their zeros.
-            sums = lax.fori_loop(nth * steps, end, add, _tiles.full((rows, columns), 0.0))
+            sums = _tiles.fold(nth * steps, end, add, _tiles.full((rows, columns), 0.0))
             tile, across = jobs.place(nth)
             part = across * workers + worker
             sums = finish(sums, further, tile, part)
@@ -141,9 +141,9 @@ def _kernel(
                 place = out.at[tile, span(top + i, ROWS), span(part, columns)]
                 _tiles.start_store(sums[i * ROWS : (i + 1) * ROWS], staging.at[worker], place)
 
-        plgpu.wait_smem_to_gmem(0)
+        _tiles.wait_for_stores()
 
-    specialise(workers, ring, all_steps, sources, compute)
+    _tiles.stream(workers, [ring], all_steps, sources, compute)
 
 
 def _div(a: Array | int, b: Array | int) -> Array:

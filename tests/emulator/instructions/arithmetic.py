@@ -53,10 +53,11 @@ def _flushed(x):
     return x * (abs(x) >= 2.0**-126)
 
 
-@instruction("<name:add|sub|mul|fma|neg>(?:.rn)?.<type:f16|bf16>x2")
+@instruction("<name:add|sub|mul|fma|neg>(?:.rn)?.<type:f16|bf16|f32>x2")
 def on_pairs(group, to, *operands, name, type):
-    pairs = [group.read(x, "b32")[..., None].view(TYPES[type]) for x in operands]
-    group.write(to, FUNCTIONS[name](*pairs).view(np.uint32)[..., 0])
+    both = f"b{16 * TYPES[type].itemsize}"
+    pairs = [group.read(x, both)[..., None].view(TYPES[type]) for x in operands]
+    group.write(to, FUNCTIONS[name](*pairs).view(TYPES[both])[..., 0])
 
 
 @instruction("(?:mul|mad).wide.<sign:s|u><bits:16|32>")
@@ -95,8 +96,8 @@ def extract_bits(group, to, x, start, length, *, type):
 @instruction("prmt.b32")
 def permute_bytes(group, to, low, high, selector):
     choices = group.read_all((low, high), "b32").view(np.uint8)
-    nibbles = group.uniform(selector, "u32") >> np.arange(0, 16, 4) & 15
-    chosen = choices.take(nibbles & 7, axis=-1)
+    nibbles = group.read(selector, "u32")[..., None] >> np.arange(0, 16, 4) & 15
+    chosen = np.take_along_axis(choices, nibbles & 7, axis=-1)
     chosen = np.where(nibbles & 8, (chosen >> 7) * np.uint8(255), chosen)  # Or its sign, spread.
     group.write(to, chosen.view(np.uint32)[..., 0])
 
@@ -169,6 +170,13 @@ def shuffle(group, to, x, lane, clamp, members, *, mode):
     source = 32 * WARP + (LANE ^ lane if mode == "bfly" else lane)
     x = for_each_thread(group.read(x, "b32"))
     group.write(to, x.take(source[0], 1) if len(source) == 1 else np.take_along_axis(x, source, 1))
+
+
+@instruction("vote.sync.any.pred")
+def vote(group, to, holds, members):
+    supported(group.mask is None and members == "0xffffffff", "votes within part of a warp")
+    by_warp = for_each_thread(group.read(holds, "pred")).reshape(-1, 4, 32)
+    group.write(to, by_warp.any(2).repeat(32, 1))
 
 
 @instruction("elect.sync")

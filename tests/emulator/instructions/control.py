@@ -48,6 +48,8 @@ def synchronise(group, number, threads=None):
     barrier = blocks.barriers.setdefault(("named", group.uniform(number, "u32")), Barrier(threads))
     group.awaited = barrier, barrier.parity
     barrier.arrive(128)
+    if threads == blocks.kernel.launch.threads and not barrier.arrivals:
+        blocks.shared.synchronise_block()
     blocks.shared.synchronise(group)
     group.interval = next(blocks.intervals)
     return True
@@ -62,6 +64,7 @@ def barrier_address(group, operand):
 
 @instruction("mbarrier.init.shared(?:::cta)?.b64")
 def initialise(group, address, count):
+    group.blocks.shared.has_mbarriers = True
     group.blocks.barriers[barrier_address(group, address)] = Barrier(group.uniform(count, "u32"))
 
 

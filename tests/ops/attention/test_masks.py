@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from brojax import ops
-from brojax._attention_spec import Scoring
+from brojax._attention_spec import Band, Scoring
 from brojax.ops._attention import _tiles, _visibility, _xla
 from tests import cards
 from tests.ops.attention import cases, reference
@@ -60,7 +60,8 @@ def test_any_masks_in_any_tiles(data, seed):
 def test_the_tiles_and_products_of_an_accelerator():
     inputs = cases.attention(2, 520, 530, (4, 2), 8, (1, 4, 1, 530)).inputs(jnp.bfloat16)
     with cards.tracing_for():
-        assert _tiles.tile_shape((64, 4096, 32, 128), (64, 4096, 8, 128), None)[:2] == (64, 8)
+        shapes = (64, 4096, 32, 128), (64, 4096, 8, 128)
+        assert _tiles.large_tile_shape(*shapes, Band()).batch == 64  # It may be split over two.
         results = through_the_loops(*inputs, causal=True)
     assert_close(results, reference.attention(*inputs, causal=True), cases.TOLERANCES[jnp.bfloat16])
 

@@ -1,7 +1,7 @@
 """One warpgroup copies tiles into rings of buffers while the others compute on them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from brojax.pallas._launch import index_along, size_in_bytes
+from brojax.pallas._launch import index_along
+from brojax.pallas._layouts import Ref, Source, unhoisted
 from brojax.pallas._stand_in import is_interpreting
-from brojax.pallas._tiles import Ref, unhoisted
-
-Source = Callable[[str], Ref]  # Where in global memory each named buffer's tile lies.
 
 
 class Ring(NamedTuple):
@@ -26,8 +24,6 @@ class Ring(NamedTuple):
 
     @classmethod
     def scratch(cls, readers: int, **buffers: Any) -> "Ring":
-        """What to ask `launch` for. A buffer that is None is left out."""
-        buffers = {name: buffer for name, buffer in buffers.items() if buffer is not None}
         (slots,) = {buffer.shape[0] for buffer in buffers.values()}
         filled = plgpu.Barrier(num_arrivals=len(buffers), num_barriers=slots)
         return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
@@ -75,25 +71,29 @@ class Ring(NamedTuple):
         return step if self.origin is None else step + self.origin
 
 
-def slots_that_fit(slot: Any, others: Any, room: int) -> int:
-    """How many of one slot's buffers fit in `room` bytes, beside the `others` and the barriers."""
-    return (room - 2048 - size_in_bytes(others)) // size_in_bytes(slot)
-
-
-def specialise(
+def stream(
     workers: int,
-    ring: Ring,
+    rings: Sequence[Ring],
     steps: jax.Array,
     sources: Callable[[jax.Array], Source],
-    compute: Callable[[jax.Array], None],
+    compute: Callable[..., None],
 ) -> None:
-    """Run `compute(worker)` on each of `workers` warpgroups, while one more fills the ring."""
-
     def load() -> None:
-        pl.loop(0, steps)(lambda step: ring.fill(step, sources(step)))
-        ring.drain(steps)
+        fill_all(rings, steps, sources)
+        for ring in rings:
+            ring.drain(steps)
 
-    split_roles(workers, load, compute)
+    split_roles(workers, load, lambda worker: compute(worker, *rings))
+
+
+def fill_all(
+    rings: Sequence[Ring], steps: jax.Array, sources: Callable[[jax.Array], Source]
+) -> None:
+    @pl.loop(0, steps)
+    def _(step: jax.Array) -> None:
+        source = sources(step)
+        for ring in rings:
+            ring.fill(step, source)
 
 
 def split_roles(

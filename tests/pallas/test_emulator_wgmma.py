@@ -1,7 +1,6 @@
-"""The emulator itself: right on a kernel that cards are known to run, and alert to each hazard."""
+"""The emulator on Hopper: right on a kernel that cards are known to run, and alert to hazards."""
 
 import functools
-import re
 import types
 from unittest import mock
 
@@ -13,14 +12,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from brojax.pallas import _tiles
 from brojax.pallas._launch import index_along, launch
+from brojax.pallas._layouts import TILE, tiled
 from tests.emulator.blocks import execute
 from tests.emulator.faults import Hazard, HazardError
 from tests.emulator.memory import GLOBAL_START
 from tests.emulator.stand_in import emulated_kernel, listing
 from tests.pallas.attention_cases import operands, reference
+from tests.pallas.mutations import after, drop, edit
 from tests.support import assert_close
 
-pytestmark = pytest.mark.emulate
+pytestmark = [pytest.mark.emulate, pytest.mark.hopper]
 
 
 def test_jaxs_own_attention_is_right():
@@ -42,14 +43,14 @@ def toy(x):
         b = index_along("batch")
         _tiles.fetch([(x_ref.at[b, 0], loaded)], ready)
         plgpu.barrier_wait(ready)
-        stored[...] = 2 * plgpu.layout_cast(loaded[...], _tiles.TILE)
+        stored[...] = 2 * plgpu.layout_cast(loaded[...], TILE)
         total = _tiles.matmul(stored, stored)
         _tiles.fetch([(x_ref.at[b, 1], loaded)], ready)
         plgpu.barrier_wait(ready)
         total = _tiles.matmul(stored, loaded, add_to=total, only_copied=True)
         _tiles.store(total + loaded[...].astype(jnp.float32), stored, out_ref.at[b])
 
-    scratch = *[_tiles.tiled(64, 64, dtype=x.dtype)] * 2, plgpu.Barrier()
+    scratch = *[tiled(64, 64, dtype=x.dtype)] * 2, plgpu.Barrier()
     out = jax.ShapeDtypeStruct(EXPECTED.shape, x.dtype)
     return launch(body, x, out, scratch, name="toy", grid={"batch": len(x)})
 
@@ -70,26 +71,6 @@ def run(text):
 
 def test_the_toy_is_right():
     assert_close(run(compiled()), EXPECTED, 4e-4)
-
-
-def edit(pattern, replacement, *places):
-    """A mutation of the matches at these places in the listing, or else of all."""
-
-    def mutate(text):
-        matches = list(re.finditer(pattern, text))
-        for match in reversed([matches[place] for place in places] or matches):
-            text = text[: match.start()] + match.expand(replacement) + text[match.end() :]
-        return text
-
-    return mutate
-
-
-def drop(opcode, *places):
-    return edit(rf"(@%p\d+ )?{opcode}[^;]*;", "", *places)
-
-
-def after(opcode, added, place):
-    return edit(rf"{opcode}[^;]*;", rf"\g<0> {added};", place)
 
 
 def skip_wait(place):

@@ -1,4 +1,4 @@
-"""Compiles kernels for an H100 that is not there, and reads what the compiler made of them."""
+"""Compiles kernels for a card that is not there, and reads what the compiler made of them."""
 
 import contextlib
 import dataclasses
@@ -10,9 +10,21 @@ from unittest import mock
 import jax
 import numpy as np
 
-from brojax._catalogue import CATALOGUE, absent_devices
-from tests import jax_internals
+from brojax._catalogue import absent_devices
+from brojax._target import absent_card
+from brojax.pallas._cards import WGMMA
+from tests import cards, jax_internals
 from tests.pallas.structure import Structure, structures
+
+# Where sums take half of the registers, ptxas fills the rest with operands that it reads far ahead
+# of their `mma`, and then parks a few addresses.
+_MMA_SPILLS = {
+    **{f"attention_{name}": 96 for name in ("forward", "decode", "dq", "dk", "dv")},
+    **{f"delta_rule_{name}": 96 for name in ("forward", "backward", "summary")},
+    "delta_rule_gradients": 256,
+}
+# Most cards have room for one set of their tiles only.
+_CRAMPED = {"attention_dbias", "delta_rule_pairs"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +35,8 @@ class Kernel:
     registers: int  # For each thread at launch, before warpgroups trade them.
     spilled_bytes: int
     shared_bytes: int
-    wgmmas: int
+    products: int  # Its `wgmma` or `mma` instructions.
+    multiplies_while_loading: bool  # By `cp.async`. TMA's loads show in the structure.
     serialised: list[str]  # ptxas's warnings that it made wgmmas wait for each other.
     structure: Structure
 
@@ -31,7 +44,7 @@ class Kernel:
     def resident(self):
         """How many of its blocks fit on one multiprocessor. Each costs 1 KiB more than it asks."""
         by_registers = 65536 // (128 * self.structure.warpgroups * 8 * -(-self.registers // 8))
-        return min(by_registers, 233472 // (self.shared_bytes + 1024))
+        return min(by_registers, (card().shared_memory + 1024) // (self.shared_bytes + 1024))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,15 +59,25 @@ class Compiled:
         return set(re.findall(pattern, self.hlo))
 
 
-def h100_mesh(devices=1, axis_type=jax.sharding.AxisType.Auto, name="data"):
+def card():
+    listed = cards.under_test()
+    return absent_card(listed.name)._replace(multiprocessors=listed.multiprocessors)
+
+
+def spill_budget(kernel):
+    """The bytes that a thread may spill at any shape."""
+    return 0 if card().generation in WGMMA.generations else _MMA_SPILLS.get(kernel, 0)
+
+
+def absent_mesh(devices=1, axis_type=jax.sharding.AxisType.Auto, name="data"):
     """A mesh of cards that can be compiled for but run nothing."""
-    cards = np.array(absent_devices(CATALOGUE["H100"], devices))
-    return jax.sharding.Mesh(cards, (name,), axis_types=(axis_type,))
+    absent = np.array(absent_devices(cards.under_test(), devices))
+    return jax.sharding.Mesh(absent, (name,), axis_types=(axis_type,))
 
 
-def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):
-    """Compile for sm_90a. `spec` is a pytree prefix that splits `operands` over `mesh`."""
-    mesh = mesh or h100_mesh()
+def compile_for_card(function, *operands, mesh=None, spec=jax.P()):
+    """For the card under test. `spec` is a pytree prefix that splits `operands` over `mesh`."""
+    mesh = mesh or absent_mesh()
     operands = jax.tree.map(
         lambda x, spec: jax.ShapeDtypeStruct(
             x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec)
@@ -67,7 +90,7 @@ def compile_for_h100(function, *operands, mesh=None, spec=jax.P()):
         with jax_internals.lowered_kernels() as lowered:
             traced = jax.jit(lambda *x: function(*x), keep_unused=True).trace(*operands)
             program = traced.lower()
-        with _compiler_output() as output:
+        with listening() as output:
             hlo = program.compile().as_text()
     found = structures(traced.jaxpr.jaxpr)
     kernels = [_read_report(output[0], *kernel, found.get(kernel[0])) for kernel in lowered]
@@ -80,13 +103,18 @@ def assert_sound(kernels, case=None, *, blocks=128, spilled_bytes=None):
     for kernel in kernels:
         if case:
             print_row(kernel, case)
-        assert kernel.wgmmas, kernel
-        assert not kernel.structure.loops_without_wgmma, kernel
+        assert kernel.products, kernel
+        assert not kernel.structure.loops_without_a_product, kernel
         assert not kernel.serialised, kernel
         # A kernel with no loop hides its loads behind the other blocks of its multiprocessor.
-        assert all(kernel.structure.overlapped or [kernel.resident > 1]), kernel
-        assert kernel.spilled_bytes <= (spilled_bytes or {}).get(kernel.name, 0), kernel
-        assert kernel.structure.blocks >= blocks, kernel
+        hides_loads = kernel.multiplies_while_loading or kernel.resident > 1
+        hides_loads |= kernel.name in _CRAMPED and card().generation not in WGMMA.generations
+        assert all(kernel.structure.overlapped or [hides_loads]), kernel
+        assert kernel.resident, kernel
+        assert kernel.spilled_bytes <= (spilled_bytes or {}).get(
+            kernel.name, spill_budget(kernel.name)
+        ), kernel
+        assert kernel.structure.blocks >= min(blocks, card().multiprocessors), kernel
         if kernel.structure.warpgroups == 3:
             # With fewer at launch, the workers would wait for ever for their extra registers.
             assert kernel.registers == 168, kernel
@@ -104,12 +132,14 @@ def _read_report(output, name, entry, shared_bytes, structure):
     assert ptx, f"the compiler printed nothing for {name}"
     warnings = re.findall(rf"Potential Performance Loss.*'{entry}'.*", output)
     warnings += re.findall(r"'setmaxnreg' ignored.*", output)  # These name no kernel.
-    wgmmas = ptx[0].count("wgmma.mma_async")
-    return Kernel(name, int(usage[2]), int(usage[1]), shared_bytes, wgmmas, warnings, structure)
+    products = len(re.findall(r"wgmma\.mma_async|mma\.sync", ptx[0]))
+    events = " ".join(re.findall(r"cp\.async\.cg|cp\.async\.wait_group 0|mma\.sync", ptx[0]))
+    sizes = int(usage[2]), int(usage[1]), shared_bytes
+    return Kernel(name, *sizes, products, "cp.async.cg mma.sync" in events, warnings, structure)
 
 
 @contextlib.contextmanager
-def _compiler_output():
+def listening():
     """Yield a list that ends up holding what C++ prints: PTX, ptxas's logs and host code."""
     output, dumps = [], {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS", "HOST_LLVM")}
     with tempfile.TemporaryFile("w+") as file:
