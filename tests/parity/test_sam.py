@@ -124,6 +124,17 @@ def test_transformers_reads_a_fine_tuned_folder(tmp_path):
     assert relative_error(outputs(base, arrays)[0], expected[0]) > 0.01
 
 
+@pytest.fixture
+def optimised():
+    """For a model so large that running it costs more than compiling it."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.mark.early
+@pytest.mark.usefixtures("optimised")
 def test_sam_vit_base_on_a_photograph():
     from sklearn.datasets import load_sample_image
 
