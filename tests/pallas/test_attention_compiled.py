@@ -48,6 +48,8 @@ DECODING = {
 }
 # At 512 tokens there are no more tiles. At 1k there are 144, which cannot all run at once.
 TOO_FEW_BLOCKS = {"SmolLM2, 1k": 72, "SmolLM2, 512": 72}
+if cards.under_test().multiprocessors < 128:  # Nor can these 128 on an A100.
+    TOO_FEW_BLOCKS["Qwen3.5-0.8B, 1k"] = 64
 # Bytes that a thread may spill. Sums, scores and a softcap's slope take 224 of the 240 registers.
 SPILL_BUDGETS = {"softcap and bias": {"attention_dkv": 64}}
 # The corners of what `obstacle` admits, where two workers leave the least shared memory.
@@ -90,7 +92,9 @@ def test_training_compiles(name):
 def test_decoding_compiles(name):
     kernels = compiler.compile_for_card(attention.decode, *DECODING[name][:5]).kernels
     assert [kernel.name for kernel in kernels] == ["attention_decode"]
-    compiler.assert_sound(kernels, name)
+    # Every key head has as many blocks, and all run at once.
+    room, key_heads = compiler.card().multiprocessors, DECODING[name][1].shape[2]
+    compiler.assert_sound(kernels, name, blocks=min(128, room - room % key_heads))
 
 
 @pytest.mark.compile

@@ -122,6 +122,7 @@ def test_lowers_with_x64_enabled():
     [(8192, 32, "bfloat16", False), (32768, 16, "bfloat16", True), (8192, 48, "float16", False)],
 )
 def test_training_compiles(length, heads, dtype, in_pieces):
+    in_pieces &= compiler.card().multiprocessors >= 128  # Or four pieces could not run at once.
     kernels = compiler.compile_for_card(train, *shapes(length, heads, dtype=dtype)).kernels
     assert {kernel.name for kernel in kernels} - CHUNKED == (
         {"delta_rule_summary"} if in_pieces else set()
