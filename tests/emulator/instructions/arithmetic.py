@@ -60,6 +60,13 @@ def on_pairs(group, to, *operands, name, type):
     group.write(to, FUNCTIONS[name](*pairs).view(TYPES[both])[..., 0])
 
 
+@instruction("<name:add|sub|fma>(?:.rn)?.f32.<type:f16|bf16>")
+def mixed(group, to, *operands, name, type):
+    """Only the last operand is a float32."""
+    narrow = (group.read(x, type).astype(np.float32) for x in operands[:-1])
+    group.write(to, FUNCTIONS[name](*narrow, group.read(operands[-1], "f32")))
+
+
 @instruction("(?:mul|mad).wide.<sign:s|u><bits:16|32>")
 def multiply_wide(group, to, a, b, addend="0", *, sign, bits):
     wide = f"{sign}{2 * int(bits)}"
