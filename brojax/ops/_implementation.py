@@ -14,6 +14,7 @@ from jax.interpreters import batching, mlir
 from brojax import _compat
 from brojax._target import attached_cards, target
 from brojax.ops._checks import Checks
+from brojax.ops._vjp import is_autodiff, preference
 from brojax.pallas._cards import CARDS_IN_WORDS, GENERATIONS, real_card
 from brojax.pallas._stand_in import stand_in
 from brojax.sharding import vary_like
@@ -21,17 +22,21 @@ from brojax.sharding import vary_like
 Implementation = Literal["pallas", "xla"]
 
 _NAMES = (*get_args(Implementation), None)
-_preference = jax.make_user_context(default_value=None)
 
 
-def use_implementation(name: Implementation | None) -> AbstractContextManager[None]:
+def use_implementation(
+    name: Implementation | Literal["autodiff"] | None,
+) -> AbstractContextManager[None]:
     """Prefer `"pallas"` or `"xla"` in every op that is traced inside the `with` block.
 
     A call that Pallas cannot serve runs on XLA. An op's own `implementation` argument wins over
     this preference, and raises where it cannot be met.
+
+    `"autodiff"` runs on XLA and lets JAX differentiate each op's forward, so that `jax.jvp` and
+    derivatives of any order work. It takes more memory than the ops' own backwards.
     """
-    Checks("use_implementation").one_of("name", name, _NAMES)
-    return _preference(name)
+    Checks("use_implementation").one_of("name", name, ("autodiff", *_NAMES))
+    return preference(name)
 
 
 def verified_implementation() -> Implementation:
@@ -114,9 +119,9 @@ def choose(
     """Settle one call, whose operands may be mere shapes. `family` names the kernels' trials."""
     Checks(op).one_of("implementation", requested, _NAMES)
     *kernels, xla = table
-    if (requested or _preference.value or ("pallas" if target().card else "xla")) == "xla":
+    if (requested or preference.value or ("pallas" if target().card else "xla")) != "pallas":
         return Choice(op, xla)
-    reason = card_obstacle()
+    reason = 'cannot run under use_implementation("autodiff")' if is_autodiff() else card_obstacle()
     for row in () if reason else kernels:
         if reason := row.obstacle(*operands):
             continue

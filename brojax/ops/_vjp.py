@@ -10,6 +10,14 @@ from jax.typing import ArrayLike
 from brojax._target import holding, target
 from brojax.sharding import on_auto_axes, vary_like
 
+# What `use_implementation` was given. It is part of jit's cache key.
+preference = jax.make_user_context(default_value=None)
+
+
+def is_autodiff() -> bool:
+    """Whether JAX differentiates the ops' forwards, in place of calling their backwards."""
+    return preference.value == "autodiff"
+
 
 def define_op(
     forward: Callable[..., tuple[Any, Any]],
@@ -43,8 +51,12 @@ def define_op(
                 grads = backward(saved, g, **options)
             return tuple(map(_cast, grads, dtypes))
 
-        function = jax.custom_vjp(lambda *operands: with_saved(*operands)[0])
-        function.defvjp(with_saved, gradients)
+        def result(*operands: Any) -> Any:
+            return with_saved(*operands)[0]
+
+        joined = jax.custom_vjp(result)
+        joined.defvjp(with_saved, gradients)
+        function = result if is_autodiff() else joined
         like = jax.tree.leaves(operands[sharded_like])[0]
         return on_auto_axes(function, *vary_like(operands, operands), like=like)
 
