@@ -19,7 +19,7 @@ def in_jax(function, operands, *, dtype, backward, cotangent=0):
 
     def both_ways(g, *operands):
         out, pull_back = jax.vjp(function, *operands)
-        return out, pull_back(g)
+        return out, [x for x in pull_back(g) if x.dtype != jax.dtypes.float0]
 
     operands = jax.device_put([x.astype(name) for x, name in typed(operands, dtype)])
     if backward:

@@ -4,7 +4,8 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Bool, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 
 class Band(NamedTuple):
@@ -37,8 +38,18 @@ class Longest(int):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Dropout:
+    """A weight's fate is a hash of two seeds, so it is the same in any pass, tile or shard."""
+
+    rate: float = dataclasses.field(metadata={"static": True})
+    query_seeds: UInt32[Array, "B H T 1"]
+    key_seeds: UInt32[Array, "B H 1 S"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Visibility:
-    """Query i sees key j if `first[i] <= j <= last[i]` and neither optional mask hides it.
+    """Query i sees key j if `first[i] <= j <= last[i]` and no optional mask hides it.
 
     Causal, windowed, packed and cached attention differ only in these bounds, which lie in
     `0 <= first` and `last < S`. A query with `last < first` sees nothing.
@@ -50,12 +61,15 @@ class Visibility:
     # The bounds span a segment from end to end, but other segments may lie in between.
     segment_ids: Int[Array, "B T"] | None = None
     band: Band = dataclasses.field(default=Band(), metadata={"static": True})
+    positions: Int[Array, "B T"] | None = None  # Where each query lies among the keys.
+    mask: Bool[Array, "#B #H #T #S"] | None = None
+    dropout: Dropout | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """`score = softcap(scale·q·k) + bias + row_bias[key's row] + column_bias[key's column]`.
+    """`score = softcap(scale·q·k) + bias − slope·|query's position − key|`, plus the grid's biases.
 
     The gradient of a `Scoring` is another one, with gradients in place of the arrays.
     """
@@ -66,3 +80,21 @@ class Scoring:
     # Both or neither. The keys form a grid: key j is in row j // columns and column j % columns.
     row_bias: Float[Array, "B H T rows"] | None = None
     column_bias: Float[Array, "B H T columns"] | None = None
+    slopes: Float[Array, "#B H #T 1"] | None = None
+
+
+class Attended(NamedTuple):
+    """What a forward returns. A query that sees nothing has zeros, and an `lse` of -inf."""
+
+    out: Float[Array, "B T H Dv"]
+    lse: Float[Array, "B H T"]  # The log-sum-exp of the scores.
+    # What float32 rounded off it, if there is a dense bias. Beside -1e9, that is the whole sum.
+    lost: Float[Array, "B H T"] | None = None
+
+    @classmethod
+    def from_parts(cls, out: Array, top: Array, log_total: Array | None = None) -> "Attended":
+        """Without the log of the total of `exp(score − top)`, `top` is the log-sum-exp itself."""
+        if log_total is None:
+            return cls(out, top)
+        lse = top + log_total
+        return cls(out, lse, jnp.where(lse == -jnp.inf, 0, (top - lse) + log_total))

@@ -14,8 +14,13 @@ from brojax.vision._sam_processor import SamProcessor
 
 _POINT_BUCKET = 4  # Points are padded to a multiple of this, so most clicks compile nothing.
 
-_encode = jax.jit(Sam.get_image_embeddings)
 _decode = jax.jit(Sam.__call__, static_argnames="multimask_output")
+
+
+@jax.jit
+def _encode(sam: Sam, pixels: jax.Array) -> jax.Array:
+    sam.eval()  # Under jit this is a copy, so the user's model keeps its mode.
+    return sam.get_image_embeddings(pixels)
 
 
 class SamPredictor:

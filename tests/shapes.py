@@ -88,5 +88,7 @@ class _Outline:
 def _as_arrays(x):
     if type(x) in (tuple, list):
         return type(x)(map(_as_arrays, x))
+    if jax.export.is_symbolic_dim(x):
+        return 0  # It stands for an int.
     is_array = isinstance(x, np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Array)
     return _Outline(x) if is_array and not isinstance(x, float) else x

@@ -1,10 +1,11 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from PIL import Image
 
 import brojax
-from tests.models.sam.tiny import photo, tiny_sam
+from tests.models.sam.tiny import SAM, photo, tiny_sam
 from tests.support import assert_close, compilations
 
 
@@ -76,3 +77,16 @@ def test_a_bad_prompt_is_named(predictor, prompt, message):
 def test_an_image_comes_first():
     with pytest.raises(RuntimeError, match="set_image"):
         brojax.SamPredictor(tiny_sam()).predict([[1, 1]])
+
+
+def test_a_prediction_has_no_dropout_and_leaves_the_models_mode(predictor):
+    config = SAM | {"vision_config": SAM["vision_config"] | {"attention_dropout": 0.5}}
+    sam = nnx.eval_shape(lambda: brojax.from_config(config, rngs=nnx.Rngs(0)))
+    nnx.update(sam, nnx.state(tiny_sam()))
+    dropouts = [block.attn.attention_dropout for block in sam.vision_encoder.layers]
+    for dropout in dropouts:
+        dropout.rngs = nnx.Rngs(0).default
+    dropping = brojax.SamPredictor(sam)
+    dropping.set_image(photo())
+    assert_close(*(each.predict([[9, 9]], return_logits=True) for each in (dropping, predictor)))
+    assert {(dropout.rate, dropout.deterministic) for dropout in dropouts} == {(0.5, False)}

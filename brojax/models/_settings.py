@@ -58,6 +58,11 @@ class Settings:
 
         return self._read(key, default, valid, "a number that is not negative")
 
+    def rate(self, key: str) -> float:
+        """Of dropout, and so 0 by default."""
+        rate = self.number(key, 0.0)
+        return float(rate) if rate < 1 else self.refuse(key, "a number below 1")
+
     def flag(self, key: str, default: bool = False) -> bool:
         return self._read(key, default, lambda value: type(value) is bool, "true or false")
 

@@ -9,5 +9,5 @@ class KVCache(NamedTuple):
     """Keys and values in fixed-size buffers. The first `lengths` slots of each row are filled."""
 
     k: Float[Array, "B S Hkv D"]
-    v: Float[Array, "B S Hkv D"]
+    v: Float[Array, "B S Hkv Dv"]
     lengths: Int[Array, " B"]

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from brojax import ops
+from brojax.nn._attention_options import build_dropout, dropout_options
 from brojax.nn._linear import Linear
 from brojax.ops._checks import Checks, PerAxis
 
@@ -24,6 +25,7 @@ class RelPosAttention(nnx.Module):
         window: instead, each cell sees its own `window × window` tile. The grid is padded with
             zeros at the bottom and right, and the padding acts as keys.
         use_bias: for the query, key and value projection. The output always has a bias.
+        dropout_rate: for the attention weights. `eval()` turns it off.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class RelPosAttention(nnx.Module):
         grid_size: PerAxis | None = None,
         window: int | None = None,
         use_bias: bool = True,
+        dropout_rate: float = 0.0,
         kernel_init: Initializer = jax.nn.initializers.xavier_uniform(),
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -55,6 +58,7 @@ class RelPosAttention(nnx.Module):
             nnx.Param(jnp.zeros((2 * side - 1, features // num_heads), param_dtype))
             for side in sides
         )
+        self.attention_dropout = build_dropout(check, dropout_rate, rngs)
 
     @jax.named_scope("rel_pos_attention")
     def __call__(self, x: Float[Array, "B rows columns C"]) -> Float[Array, "B rows columns C"]:
@@ -79,7 +83,8 @@ class RelPosAttention(nnx.Module):
         heads = (*grids, self.num_heads, self.features // self.num_heads)
         q, k, v = (part.reshape(heads) for part in jnp.split(qkv, 3, axis=-1))
         tables = _fitted(self.rel_pos_h[...], grids[1]), _fitted(self.rel_pos_w[...], grids[2])
-        return ops.rel_pos_attention(q, k, v, *tables).reshape(*grids, self.features)
+        y = ops.rel_pos_attention(q, k, v, *tables, **dropout_options(self.attention_dropout))
+        return y.reshape(*grids, self.features)
 
 
 def _fitted(table: Float[Array, "offsets D"], side: int) -> Float[Array, "2*side-1 D"]:

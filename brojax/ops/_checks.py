@@ -57,6 +57,9 @@ class Checks:
         self._dtype(name, x, jnp.integer, "an integer dtype")
         self.shape(name, x, axes)
 
+    def booleans(self, name: str, x: Any, needs: str) -> None:
+        self._dtype(name, x, np.bool_, needs)
+
     def complexes(self, name: str, x: Any, axes: str = "...") -> None:
         self._dtype(name, x, jnp.complexfloating, "a complex dtype")
         self.shape(name, x, axes)

@@ -103,11 +103,11 @@ def per_column(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [1]), TILE)
 
 
-def load(ref: Ref, layout: Any = TILE) -> jax.Array:
+def load(ref: Ref, layout: Any = TILE, dtype: Any = None) -> jax.Array:
     """Read untiled shared or global memory as a `TILE`, or a `PER_ROW` or `PER_COLUMN` vector."""
     # Inside `shard_map`, JAX 0.11 types a loaded value as varying and no computed one, and a loop's
     # carry must keep its type. The compiler drops the product.
-    return 1 * plgpu.load(ref, layout=layout, optimized=False)
+    return 1 * plgpu.load(ref, layout=layout, optimized=False).astype(dtype or ref.dtype)
 
 
 def barrier(copies: int, slots: int = 1) -> Any:

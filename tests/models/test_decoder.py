@@ -54,6 +54,17 @@ def test_a_packed_row_gives_the_logits_and_loss_of_its_documents_alone(model, wh
     assert_close(loss_of(model, batch), np.delete(losses, [4, 16]).mean())
 
 
+def test_attention_dropout_acts_in_training_alone(model, whole):
+    config = LLAMA | WINDOWED | {"max_window_layers": 1, "attention_dropout": 0.5}
+    dropping = brojax.from_config(config, rngs=nnx.Rngs(0))
+    nnx.update(dropping, nnx.state(model, nnx.Param))
+    dropping.train()
+    run = nnx.jit(lambda model: model(IDS))
+    assert not np.allclose(run(dropping), run(dropping), atol=1e-4)
+    dropping.eval()
+    assert_close(run(dropping), whole)
+
+
 def test_a_batch_with_no_target_has_zero_loss(model):
     assert loss_of(model, model.prepare(input_ids=IDS, labels=np.full_like(IDS, -100))) == 0
 
@@ -142,7 +153,7 @@ def test_llama3_scaling_keeps_the_context_that_the_config_states():
     [
         ({"model_type": "bloom"}, 'model_type is "bloom", and brojax needs one of llama'),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
-        ({"attention_dropout": 0.1}, "attention_dropout is 0.1"),
+        ({"attention_dropout": 1}, "attention_dropout is 1, and brojax needs a number below 1"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, 'rope_scaling.rope_type is "dynamic"'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.low_freq_factor is missing"),
         ({"hidden_size": "32"}, 'hidden_size is "32", and brojax needs a positive integer'),

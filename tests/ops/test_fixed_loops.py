@@ -117,7 +117,7 @@ def test_a_round_of_the_experts_copies_a_bounded_number_of_weights():
 @given(st.integers(1, 30), st.integers(1, 30), st.booleans(), st.none() | st.integers(1, 40))
 def test_the_band_holds_every_visible_key(queries, keys, causal, window):
     masks = {"causal": causal, "window": window}
-    seen = reference.visible_keys(np.empty((1, queries)), np.empty((1, keys)), **masks)[0]
+    seen = reference.visible_keys(np.empty((1, queries)), np.empty((1, keys)), **masks)[0, 0]
     for start in (None, keys - queries):
         around = functools.partial(_visibility.around, keys=keys, start=start, **masks)
         band = jax.eval_shape(around, np.zeros((1, queries), np.int32)).band

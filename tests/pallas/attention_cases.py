@@ -14,7 +14,7 @@ from brojax.pallas import attention
 def operands(
     batch, queries, keys, heads, key_heads, size, *, dtype=jnp.bfloat16, causal=False, window=None,
     bounds=None, key_mask=None, segment_ids=None, scale=None, softcap=None, bias=None, grid=None,
-    random=True,
+    mask=None, slopes=False, value_size=None, random=True,
 ):  # fmt: skip
     """`(q, k, v, visibility, scoring, g)`. `bias` is an array or a shape, and `grid` a shape."""
     rng = np.random.default_rng(0)
@@ -34,37 +34,51 @@ def operands(
         normal(*bias, dtype=jnp.float32) if isinstance(bias, tuple) else bias,
         *(normal(batch, heads, queries, n) for n in grid or ()),
     )
-    q, g = (normal(batch, queries, heads, size) for _ in range(2))
-    k, v = (normal(batch, keys, key_heads, size) for _ in range(2))
-    return q, k, v, Visibility(first, last, key_mask, segment_ids), scoring, g
+    q, g = (normal(batch, queries, heads, n) for n in (size, value_size or size))
+    k, v = (normal(batch, keys, key_heads, n) for n in (size, value_size or size))
+    visibility = Visibility(first, last, key_mask, segment_ids, mask=mask)
+    if slopes:
+        positions = np.broadcast_to(position, first.shape).astype(np.int32)
+        visibility = dataclasses.replace(visibility, positions=positions)
+        slopes = np.geomspace(0.01, 0.2, heads, dtype=np.float32).reshape(1, heads, 1, 1)
+        scoring = dataclasses.replace(scoring, slopes=slopes)
+    return q, k, v, visibility, scoring, g
+
+
+def forward(*operands):
+    return attention.forward(*operands)[:2]
+
+
+def decode(*operands):
+    return attention.decode(*operands)[:2]
 
 
 def forward_and_backward(q, k, v, visibility, scoring, g):
-    out, lse = attention.forward(q, k, v, visibility, scoring)
+    out, lse = forward(q, k, v, visibility, scoring)
     return out, lse, *attention.backward(q, k, v, visibility, scoring, out, lse, g)
 
 
 def forward_and_backward_on_a_mesh(*operands):
     settled = plan("attention", "pallas", operands[:5])
     results = settled.forward(*operands[:5])
-    return *results, *settled.backward(*operands[:5], *results, operands[5])
+    return *results[:2], *settled.backward(operands[:5], results, operands[5])
 
 
 def visible(visibility, keys):
-    """[B, T, S]."""
+    """[B, #H, T, S]."""
     key = np.arange(keys)
     seen = (visibility.first[..., None] <= key) & (key <= visibility.last[..., None])
     if visibility.key_mask is not None:
         seen &= visibility.key_mask[:, None]
     if (ids := visibility.segment_ids) is not None:
         seen &= ids[:, :, None] == ids[:, None]
-    return seen
+    return seen[:, None] & (True if visibility.mask is None else visibility.mask)
 
 
 def reference(q, k, v, visibility, scoring, g):
     """What `forward_and_backward` should return."""
     q, k, v, g, scoring = jax.tree.map(lambda x: np.asarray(x, np.float64), (q, k, v, g, scoring))
-    batch, keys, key_heads, size = k.shape
+    batch, keys, key_heads, _ = k.shape
     group = q.shape[2] // key_heads
     q, k, v, g = (x.swapaxes(1, 2) for x in (q, k.repeat(group, 2), v.repeat(group, 2), g))
 
@@ -77,9 +91,12 @@ def reference(q, k, v, visibility, scoring, g):
     if scoring.row_bias is not None:
         cells = scoring.row_bias[..., :, None] + scoring.column_bias[..., None, :]
         scores = scores + cells.reshape(scores.shape)
-    scores = np.where(visible(visibility, keys)[:, None], scores, -np.inf)
-    lse = np.nan_to_num(np.logaddexp.reduce(scores, axis=-1), neginf=0)
-    weights = np.exp(scores - lse[..., None])
+    if scoring.slopes is not None:
+        distances = abs(visibility.positions[:, None, :, None] - np.arange(keys))
+        scores = scores - scoring.slopes * distances
+    scores = np.where(visible(visibility, keys), scores, -np.inf)
+    lse = np.logaddexp.reduce(scores, axis=-1)
+    weights = np.exp(scores - np.nan_to_num(lse, neginf=0)[..., None])
 
     dweights = g @ v.mT
     ds = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
@@ -89,9 +106,12 @@ def reference(q, k, v, visibility, scoring, g):
     if scoring.row_bias is not None:
         by_cell = ds.reshape(cells.shape)
         scoring = dataclasses.replace(scoring, row_bias=by_cell.sum(4), column_bias=by_cell.sum(3))
+    if scoring.slopes is not None:
+        dslopes = -(ds * distances).sum((0, 2, 3), keepdims=True)
+        scoring = dataclasses.replace(scoring, slopes=dslopes)
     ds = ds * slope * scoring.scale
     dk, dv = (
-        x.reshape(batch, key_heads, group, keys, size).sum(2) for x in (ds.mT @ q, weights.mT @ g)
+        x.reshape(batch, key_heads, group, keys, -1).sum(2) for x in (ds.mT @ q, weights.mT @ g)
     )
     out, dq, dk, dv = (x.swapaxes(1, 2) for x in (weights @ v, ds @ k, dk, dv))
     return out, lse, dq, dk, dv, scoring

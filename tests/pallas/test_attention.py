@@ -10,7 +10,10 @@ from jax.sharding import AxisType
 
 from brojax.pallas import attention
 from tests import cards, gates
+from tests.ops.attention.cases import blocks
 from tests.pallas.attention_cases import (
+    decode,
+    forward,
     forward_and_backward,
     forward_and_backward_on_a_mesh,
     operands,
@@ -56,6 +59,7 @@ CASES = {
     "head size 256 with a softcap": operands(1, 140, 140, 1, 1, 256, softcap=1.5),
     "shared bias": operands(1, 60, 130, 2, 2, 64, softcap=2.0, bias=bias_that_hides_keys(60, 130)),
     "bias for each key": operands(2, 70, 40, 1, 1, 64, causal=True, bias=(2, 1, 1, 40)),
+    "a mask for each head": operands(1, 130, 260, 2, 1, 64, mask=blocks(1, 2, 130, 260)),
     "14 x 14 grid": operands(1, 196, 196, 1, 1, 80, grid=(14, 14)),
     "3 x 37 grid": operands(1, 111, 111, 2, 2, 64, grid=(3, 37), dtype=jnp.float16),
 }
@@ -64,8 +68,11 @@ ON_A_WHOLE_CARD = ("window over a longer past", "bias for each key")
 
 
 def assert_right(results, expected):
-    assert_close(results[1], expected[1], 1e-5)  # The log-sum-exp is never rounded.
-    assert_close(results, expected, TOLERANCES[results[0].dtype.name])
+    (out, lse, *grads), (true_out, true_lse, *true_grads) = results, expected
+    sees = true_lse > -np.inf
+    assert (np.asarray(lse)[~sees] == -np.inf).all()
+    assert_close(np.asarray(lse)[sees], true_lse[sees], 1e-5)  # It is never rounded.
+    assert_close((out, grads), (true_out, true_grads), TOLERANCES[out.dtype.name])
     sees_nothing = ~expected[0].any(-1)
     assert not np.asarray(results[0])[sees_nothing].any()
 
@@ -98,6 +105,23 @@ def test_each_way_to_share_out_the_work(way, multiprocessors, sizes):
         assert_right(way(forward_and_backward, *case), reference(*case))
 
 
+@gates.every_way
+@pytest.mark.sample
+def test_slopes_wide_values_and_a_mask_of_keys(way):
+    """The backward gets an exact output, as the distances would multiply its rounding."""
+    mask = blocks(2, 1, 1, 140)
+    *call, g = operands(2, 70, 140, 2, 2, 32, slopes=True, value_size=72, mask=mask)
+    expected = reference(*call, g)
+
+    def run(exact, g, *call):
+        out, lse = forward(*call)
+        return out, lse, *attention.backward(*call, exact, lse, g)
+
+    results = way(run, expected[0].astype(np.float32), g, *call)
+    assert_right(results, expected)
+    assert_close(results[-1].slopes, expected[-1].slopes, 1e-4)
+
+
 @gates.compiled_ways
 def test_hidden_keys_reach_no_result(way):
     """Hidden blocks hold NaN, which a visit would spread. Other hidden keys overflow products."""
@@ -117,7 +141,7 @@ def test_a_long_row_whose_top_score_rises(way, scale):
     q, k, *rest = operands(1, 200, 600, 1, 1, 128, dtype=jnp.float16, causal=True, scale=scale)
     k *= np.linspace(0.1, 2, 600, dtype=k.dtype)[:, None, None]
     with cards.tracing_for(multiprocessors=0):
-        assert_right(way(attention.forward, q, k, *rest[:3]), reference(q, k, *rest)[:2])
+        assert_right(way(forward, q, k, *rest[:3]), reference(q, k, *rest)[:2])
 
 
 @gates.every_way
@@ -131,14 +155,15 @@ def test_decode_reads_only_the_filled_cache(way, size, multiprocessors):
     for cache in case[1:3]:
         cache[0, 384:] = cache[1, 128:] = np.nan
     with cards.tracing_for(multiprocessors=multiprocessors):
-        assert_right(way(attention.decode, *case[:5]), expected)
+        assert_right(way(decode, *case[:5]), expected)
 
 
 @gates.compiled_ways
 def test_decode_in_splits_that_are_no_power_of_two(way):
-    case = operands(3, 1, 520, 2, 1, 64, bounds=(0, np.array([[519], [130], [0]])))
+    last = np.array([[518, 519], [129, 130], [0, 1]])
+    case = operands(3, 2, 520, 2, 1, 64, bounds=(0, last), slopes=True, value_size=40)
     with cards.tracing_for(multiprocessors=9):
-        assert_right(way(attention.decode, *case[:5]), reference(*case)[:2])
+        assert_right(way(decode, *case[:5]), reference(*case)[:2])
 
 
 @gates.ways(gates.emulate)
@@ -172,7 +197,7 @@ def test_unused_gradients_launch_no_kernel():
 @gates.compiled_ways
 def test_vmap(way):
     q, *rest = operands(1, 8, 8, 1, 1, 64)
-    batched = jax.vmap(lambda q: attention.forward(q, *rest[:4]))
+    batched = jax.vmap(lambda q: forward(q, *rest[:4]))
     queries = np.stack([q, -q])
     out, lse = way(batched, queries)
     assert_right((out[1], lse[1]), reference(-q, *rest)[:2])
@@ -184,19 +209,20 @@ def test_vmap(way):
         ((1, 8, 8, 1, 1, 64), {"dtype": jnp.float32}, "bfloat16 or float16, and q is float32"),
         ((1, 8, 0, 1, 1, 64), {}, "no empty operand"),
         ((1, 8, 8, 1, 1, 257), {}, "head sizes up to 256, and q's is 257"),
+        ((1, 8, 8, 1, 1, 64), {"value_size": 300}, "head sizes up to 256, and v's is 300"),
         ((1, 8, 8, 1, 1, 64), {"grid": (2, 4), "softcap": 1.0}, "no softcap or dense bias"),
         ((1, 8, 161, 1, 1, 80), {"grid": (1, 161)}, "up to 160 rows plus columns"),
     ],
 )
 def test_obstacles(sizes, options, reason):
-    q, k, _, visibility, scoring, _ = operands(*sizes, **options, random=False)
-    assert reason in attention.obstacle(q, k, visibility, scoring)
-    assert reason in attention.decode_obstacle(q, k, visibility, scoring)
+    call = operands(*sizes, **options, random=False)[:5]
+    assert reason in attention.obstacle(*call)
+    assert reason in attention.decode_obstacle(*call)
 
 
 def test_decode_obstacles():
-    q, k, _, visibility, scoring, _ = operands(1, 8, 64, 8, 1, 64)
-    assert attention.decode_obstacle(q, k, visibility, scoring) is None
+    q, k, v, visibility, scoring, _ = operands(1, 8, 64, 8, 1, 64)
+    assert attention.decode_obstacle(q, k, v, visibility, scoring) is None
     biased = dataclasses.replace(scoring, bias=np.zeros((1, 1, 1, 64)))
-    assert "no bias" in attention.decode_obstacle(q, k, visibility, biased)
-    assert "and this is 72" in attention.decode_obstacle(q[:, [0] * 9], k, visibility, scoring)
+    assert "no bias" in attention.decode_obstacle(q, k, v, visibility, biased)
+    assert "and this is 72" in attention.decode_obstacle(q[:, [0] * 9], k, v, visibility, scoring)

@@ -26,6 +26,7 @@ def shapes(*sizes, padded=False, packed=False, **options):
 
 
 BIAS = jax.ShapeDtypeStruct((1, 1, 1024, 1024), jnp.bfloat16)
+MASK = jax.ShapeDtypeStruct(BIAS.shape, bool)
 
 # Sizes are batch, queries, keys, heads, key heads and head size. Short rows fill a card least.
 TRAINING = {
@@ -40,6 +41,7 @@ TRAINING = {
     "SAM ViT-H global": shapes(1, 4096, 4096, 16, 16, 80, grid=(64, 64)),
     "SAM ViT-H windows": shapes(25, 196, 196, 16, 16, 80, grid=(14, 14)),
     "softcap and bias": shapes(1, 1024, 1024, 16, 16, 128, softcap=50.0, bias=BIAS),
+    "mask and slopes": shapes(1, 1024, 1024, 16, 16, 128, mask=MASK, slopes=True),
 }
 DECODING = {
     "SmolLM2, 8k": shapes(1, 1, 8192, 9, 3, 64, padded=True),

@@ -6,6 +6,7 @@ import pytest
 
 from brojax.pallas.attention._problem import prepare
 from brojax.pallas.attention._schedule import Schedule, classify
+from tests.ops.attention.cases import blocks
 from tests.pallas.attention_cases import operands, visible
 
 pytestmark = pytest.mark.kernel
@@ -23,6 +24,8 @@ EXACT = {
     "a hole in the keys": {"key_mask": (TOKEN < 100) | (TOKEN > 700)},
     "segments": {"segment_ids": TOKEN // 300},
     "a segment that resumes": {"segment_ids": TOKEN // 256 % 2},
+    "a mask of blocks": {"mask": blocks(1, 1, LENGTH, LENGTH)},
+    "a mask of queries": {"mask": blocks(1, 1, LENGTH, 1)},
     "packed, then padding": {
         "bounds": (ENDS[SEQUENCE - 1], np.where(TOKEN < 900, ENDS[SEQUENCE] - 1, -1))
     },
@@ -38,9 +41,9 @@ def scheduled_and_true(options):
 
     case = operands(1, LENGTH, LENGTH, 1, 1, 64, **options)[:5]
     plan = jax.jit(lambda *case: Schedule.along_last_axis(classify(prepare(*case), 128, 64)))
-    blocks, count, masked = (np.asarray(x[0]) for x in plan(*case))
-    assert (np.sort(blocks) == np.arange(16)).all()
-    turn = np.argsort(blocks)
+    order, count, masked = (np.asarray(x[0, 0]) for x in plan(*case))
+    assert (np.sort(order) == np.arange(16)).all()
+    turn = np.argsort(order)
     seen = visible(case[3], LENGTH).reshape(8, 128, 16, 64)
     some, every = seen.any((1, 3)), seen.all((1, 3))
     return (turn < count[:, None], turn < masked[:, None]), (some, some & ~every)

@@ -80,6 +80,7 @@ class DecoderConfig(Backbone.Config):
     mlp_bias: bool
     qk_norm: bool
     experts: ExpertsConfig | None
+    attention_dropout: float = 0.0
     num_labels: int = 0  # These two are read for a classifier alone.
     problem_type: str | None = None
 
@@ -95,7 +96,6 @@ class DecoderConfig(Backbone.Config):
             return settings.flag(answer_or_key) if isinstance(answer_or_key, str) else answer_or_key
 
         settings.one_of("hidden_act", "silu", "swish")
-        settings.one_of("attention_dropout", 0)
         settings.one_of("is_causal", True)
         width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         key_heads = settings.size("num_key_value_heads", heads)
@@ -127,6 +127,7 @@ class DecoderConfig(Backbone.Config):
             "mlp_bias": flag(family.mlp_bias),
             "qk_norm": family.qk_norm,
             "experts": ExpertsConfig.read(settings, family.defaults, layers),
+            "attention_dropout": settings.rate("attention_dropout"),
         }
 
     @property
@@ -159,6 +160,7 @@ class DecoderConfig(Backbone.Config):
             use_output_bias=self.output_bias,
             qk_norm=functools.partial(self.build_norm, **options) if self.qk_norm else None,
             gated=self.gated_attention,
+            dropout_rate=self.attention_dropout,
             kernel_init=self.weight_init,
             **options,
         )

@@ -18,11 +18,11 @@ class EncoderConfig:
     layer_norm_eps: float
     qkv_bias: bool
     windows: tuple[int | None, ...]  # For each layer.
+    attention_dropout: float = 0.0
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
         settings.one_of("hidden_act", "gelu")
-        settings.one_of("attention_dropout", 0)
         settings.one_of("use_abs_pos", True)
         settings.one_of("use_rel_pos", True)
         width, patch_size = settings.size("hidden_size", 768), settings.size("patch_size", 16)
@@ -43,6 +43,7 @@ class EncoderConfig:
             layer_norm_eps=settings.number("layer_norm_eps", 1e-6),
             qkv_bias=settings.flag("qkv_bias", True),
             windows=tuple(None if i in unwindowed else window or None for i in layers),
+            attention_dropout=settings.rate("attention_dropout"),
         )
 
 

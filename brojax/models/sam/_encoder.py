@@ -23,6 +23,7 @@ class SamBlock(nnx.Module):
 
     Args:
         grid_size, window, use_bias: as in `nn.RelPosAttention`. Pass one of the first two.
+        attention_dropout: its `dropout_rate`.
         hidden_features: the MLP's width, by default `4 * features`.
     """
 
@@ -35,6 +36,7 @@ class SamBlock(nnx.Module):
         window: int | None = None,
         hidden_features: int | None = None,
         use_bias: bool = True,
+        attention_dropout: float = 0.0,
         epsilon: float = 1e-6,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -48,6 +50,7 @@ class SamBlock(nnx.Module):
             grid_size=grid_size,
             window=window,
             use_bias=use_bias,
+            dropout_rate=attention_dropout,
             **options,
         )
         self.layer_norm2 = nn.LayerNorm(features, epsilon=epsilon, **options)
@@ -83,6 +86,7 @@ class ImageEncoder(nnx.Module):
             num_heads=config.num_attention_heads,
             hidden_features=config.mlp_dim,
             use_bias=config.qkv_bias,
+            attention_dropout=config.attention_dropout,
             epsilon=config.layer_norm_eps,
             **options,
         )

@@ -13,7 +13,7 @@ from brojax.ops._attention import _visibility
 from brojax.ops._attention._core import attend
 from brojax.ops._attention._operands import (
     Scale,
-    check_heads,
+    checked_heads,
     checked_options,
     fold_scale,
     traced_once,
@@ -27,15 +27,18 @@ Lengths = Int[Array, " B"] | Int[Array, ""] | int
 def decode_attention(
     q: Float[Array, "B T H D"],
     k_cache: Float[Array, "B S Hkv D"],
-    v_cache: Float[Array, "B S Hkv D"],
+    v_cache: Float[Array, "B S Hkv Dv"],
     lengths: Lengths,
     *,
     scale: Scale = None,
     key_mask: Shaped[Array, "B S"] | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Float[Array, " H"] | None = None,
+    alibi_slopes: Float[Array, " H"] | None = None,
+    return_lse: bool = False,
     implementation: Implementation | None = None,
-) -> Float[Array, "B T H D"]:
+) -> Any:
     """Causal `attention` of the T newest tokens over the cache's filled part.
 
         k_cache, v_cache = kv_cache_append(k_cache, v_cache, k, v, lengths)
@@ -50,11 +53,12 @@ def decode_attention(
     check.floats("q", q, "B T H D")
     _check_caches(check, k_cache, v_cache)
     check.same_dtype(q=q, k_cache=k_cache, v_cache=v_cache)
-    check_heads(check, "k_cache")
+    options = checked_heads(check, "k_cache", sinks=sinks, alibi_slopes=alibi_slopes)
     _check_lengths(check, lengths, check.sizes["T"], check.sizes["S"])
     check.shape("key_mask", key_mask, "B S")
-    options = checked_options(check, scale, implementation, window=window, softcap=softcap)
-    return _decode_attention(q, k_cache, v_cache, lengths, key_mask=key_mask, **options)
+    options |= checked_options(check, scale, implementation, window=window, softcap=softcap)
+    operands = q, k_cache, v_cache, lengths, key_mask
+    return _decode_attention(*operands, return_lse=bool(return_lse), **options)
 
 
 @traced_once
@@ -63,26 +67,29 @@ def _decode_attention(
     k: Array,
     v: Array,
     lengths: Array,
+    key_mask: Array | None,
     *,
     scale: Scale,
     softcap: float | None,
-    implementation: Implementation | None,
-    **masks: Any,
-) -> Array:
+    window: int | None,
+    **options: Any,
+) -> Any:
     positions = _visibility.newest_positions(lengths, *q.shape[:2])
-    visibility = _visibility.around(positions, k.shape[1], causal=True, **masks)
+    visibility = _visibility.around(
+        positions, k.shape[1], causal=True, window=window, key_mask=key_mask
+    )
     q, scale = fold_scale(q, scale)
     operands = (q, k, v, visibility, Scoring(scale, softcap))
-    return attend("decode_attention", implementation, *operands, span=masks["window"], cached=True)
+    return attend("decode_attention", *operands, span=window, cached=True, **options)
 
 
 def kv_cache_append(
     k_cache: Float[Array, "B S Hkv D"],
-    v_cache: Float[Array, "B S Hkv D"],
+    v_cache: Float[Array, "B S Hkv Dv"],
     k: Float[Array, "B T Hkv D"],
-    v: Float[Array, "B T Hkv D"],
+    v: Float[Array, "B T Hkv Dv"],
     lengths: Lengths,
-) -> tuple[Float[Array, "B S Hkv D"], Float[Array, "B S Hkv D"]]:
+) -> tuple[Float[Array, "B S Hkv D"], Float[Array, "B S Hkv Dv"]]:
     """Return the caches with k and v in slots `lengths` to `lengths + T`.
 
     `lengths` counts the slots that are filled before the write. The write is in place inside a
@@ -92,7 +99,7 @@ def kv_cache_append(
     check = Checks("kv_cache_append")
     _check_caches(check, k_cache, v_cache)
     check.floats("k", k, "B T Hkv D")
-    check.floats("v", v, "B T Hkv D")
+    check.floats("v", v, "B T Hkv Dv")
     check.same_dtype(k_cache=k_cache, v_cache=v_cache, k=k, v=v)
     _check_lengths(check, lengths, 0, check.sizes["S"] - check.sizes["T"])
     return _append(k_cache, k, lengths), _append(v_cache, v, lengths)
@@ -118,12 +125,14 @@ def _append(cache: Array, new: Array, lengths: Array) -> Array:
 
 def _check_caches(check: Checks, k_cache: Array, v_cache: Array) -> None:
     check.floats("k_cache", k_cache, "B S Hkv D")
-    check.floats("v_cache", v_cache, "B S Hkv D")
+    check.floats("v_cache", v_cache, "B S Hkv Dv")
 
 
 def _check_lengths(check: Checks, lengths: Lengths, lowest: int, highest: int) -> None:
     check.integers("lengths", lengths, "B" if np.ndim(lengths) else "")
     new, slots = check.sizes["T"], check.sizes["S"]
+    if jax.export.is_symbolic_dim(new) or jax.export.is_symbolic_dim(slots):
+        return
     check.require(new <= slots, "k_cache", f"has {slots} slots", f"room for the {new} new tokens")
     needs = f"values in [{lowest}, {highest}], for {new} new tokens and {slots} slots"
     check.values("lengths", lengths, lambda x: (x >= lowest) & (x <= highest), needs)

@@ -15,10 +15,14 @@ from brojax.sharding import on_auto_axes
 Scale = float | Float[Array, ""] | None
 
 
-def check_heads(check: Checks, name: str) -> None:
+def checked_heads(check: Checks, name: str, **per_head: Array | None) -> dict[str, Any]:
+    """Check the heads of the keys called `name`, and the options that have one entry for each."""
     heads, key_heads = check.sizes["H"], check.sizes["Hkv"]
     divides = heads % key_heads == 0 if key_heads else heads == 0
     check.require(divides, name, f"has {key_heads} heads", f"a number that divides q's {heads}")
+    for option, x in per_head.items():
+        check.floats(option, x, "H")
+    return per_head
 
 
 def checked_options(

@@ -4,6 +4,7 @@ The position term of a score is `q·table_h[dy] + q·table_w[dx]`. So each query
 per row of keys and one per column, which the core adds to the scores a tile at a time.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -11,10 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from brojax._attention_spec import Scoring
-from brojax.ops._attention import _core, _visibility
+from brojax._attention_spec import Dropout, Scoring
+from brojax.ops._attention import _core, _dropout, _visibility
 from brojax.ops._attention._multi_head import Projections, check_projections
 from brojax.ops._attention._operands import Scale, checked_options, fold_scale, traced_once
 from brojax.ops._checks import Checks
@@ -31,6 +32,8 @@ def rel_pos_attention(
     rel_pos_w: Float[Array, "max(2*columns-1,0) D"],
     *,
     scale: Scale = None,
+    dropout_rate: float = 0.0,
+    dropout_key: PRNGKeyArray | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "B rows columns H D"]:
     """Every cell of a grid attends to all of it, with a learned term for their offset.
@@ -39,7 +42,8 @@ def rel_pos_attention(
 
         scale·q·k + q·rel_pos_h[y − y' + rows − 1] + q·rel_pos_w[x − x' + columns − 1]
 
-    Neither that bias nor the weights are ever stored, in the forward or in the backward.
+    Neither that bias nor the weights are ever stored, in the forward or in the backward. Dropout
+    is as in `attention`.
     """
     check = Checks("rel_pos_attention")
     for name, x in {"q": q, "k": k, "v": v}.items():
@@ -47,6 +51,7 @@ def rel_pos_attention(
     check.same_dtype(q=q, k=k, v=v)
     _check_tables(check, rel_pos_h, rel_pos_w, q.shape[1:3], q.shape[-1])
     options = checked_options(check, scale, implementation)
+    options |= _dropout.checked_dropout(check, dropout_rate, dropout_key)
     return _rel_pos_attention(q, k, v, rel_pos_h, rel_pos_w, **options)
 
 
@@ -59,38 +64,54 @@ def _check_tables(
 
 @traced_once
 def _rel_pos_attention(
-    q: Array, k: Array, *others: Array, scale: Scale, implementation: Implementation | None
+    q: Array,
+    k: Array,
+    *others: Any,
+    scale: Scale,
+    dropout_rate: float,
+    dropout_key: PRNGKeyArray | None,
+    implementation: Implementation | None,
 ) -> Array:
+    batch, cells, heads = q.shape[0], q.shape[1] * q.shape[2], q.shape[3]
+    others += (_dropout.draw(batch, heads, cells, cells, dropout_rate, dropout_key),)
     k, scale = fold_scale(k, scale)  # The position terms need q as it is.
     shapes = jax.eval_shape(functools.partial(_flatten, scale=scale), q, k, *others)
     plan = _core.plan("rel_pos_attention", implementation, shapes)
     return _attend(q, k, *others, scale=scale, plan=plan) if q.size else jnp.zeros_like(q)
 
 
-def _forward(*operands: Array, scale: float, plan: _core.Plan) -> tuple[Array, tuple[Array, ...]]:
-    out, lse = plan.forward(*_flatten(*operands, scale=scale))
-    out = out.reshape(operands[0].shape)
-    return out, (*operands, out, lse)
+def _forward(*operands: Any, scale: float, plan: _core.Plan) -> tuple[Array, tuple[Any, ...]]:
+    attended = plan.forward(*_flatten(*operands, scale=scale))
+    out = attended.out.reshape(operands[0].shape)
+    return out, (operands, attended._replace(out=out))
 
 
 def _backward(
-    saved: tuple[Array, ...], g: Array, *, scale: float, plan: _core.Plan
-) -> tuple[Array, ...]:
-    q, k, v, rel_pos_h, rel_pos_w, out, lse = saved
-    flat = _flatten(q, k, v, rel_pos_h, rel_pos_w, scale=scale)
-    *grads, dscoring = plan.backward(*flat, _as_sequence(out), lse, _as_sequence(g))
+    saved: tuple[Any, ...], g: Array, *, scale: float, plan: _core.Plan
+) -> tuple[Any, ...]:
+    operands, attended = saved
+    q, _, _, rel_pos_h, rel_pos_w, _ = operands
+    attended = attended._replace(out=_as_sequence(attended.out))
+    *grads, dscoring = plan.backward(_flatten(*operands, scale=scale), attended, _as_sequence(g))
     dq, dk, dv = (grad.reshape(q.shape) for grad in grads)
     drows, dcolumns = jax.tree.leaves(dscoring)
     dq_h, dtable_h = _position_terms_backward(q, rel_pos_h, "y", drows)
     dq_w, dtable_w = _position_terms_backward(q, rel_pos_w, "x", dcolumns)
-    return dq + dq_h + dq_w, dk, dv, dtable_h, dtable_w
+    return dq + dq_h + dq_w, dk, dv, dtable_h, dtable_w, None
 
 
 _attend = define_op(_forward, _backward)
 
 
 def _flatten(
-    q: Array, k: Array, v: Array, rel_pos_h: Array, rel_pos_w: Array, *, scale: float
+    q: Array,
+    k: Array,
+    v: Array,
+    rel_pos_h: Array,
+    rel_pos_w: Array,
+    dropout: Dropout | None,
+    *,
+    scale: float,
 ) -> tuple[Any, ...]:
     """The core's operands, with the grid as a sequence."""
     scoring = Scoring(
@@ -103,7 +124,7 @@ def _flatten(
     visibility = _visibility.around(
         _visibility.newest_positions(cells, batch, cells), cells, start=0
     )
-    return q, k, v, visibility, scoring
+    return q, k, v, dataclasses.replace(visibility, dropout=dropout), scoring
 
 
 def _as_sequence(x: Float[Array, "B rows columns H D"]) -> Float[Array, "B T H D"]:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from brojax._attention_spec import Band
 from brojax._target import target
+from brojax.ops._vjp import is_autodiff
 
 # Scores and keys of one tile: few enough to stay in cache, and enough to keep the cores busy.
 _CPU_TILE_ELEMENTS = 2**20
@@ -28,26 +29,42 @@ class TileShape(NamedTuple):
     keys: int
 
 
-def suits_a_fixed_walk(queries: int, keys: int, band: Band) -> bool:
+def suits_a_fixed_walk(q_shape: tuple[int, ...], k_shape: tuple[int, ...], band: Band) -> bool:
     """On an accelerator, unless it might walk many short sequences as one long one."""
+    if _needs_plain_tiles(q_shape, k_shape):
+        return False
+    queries, keys = q_shape[1], k_shape[1]
     is_bounded = queries <= 16 or band.extent(queries // 2, 1, keys) <= _MOST_KEYS_IN_DOUBT
     return not target().is_cpu and (band.is_tight or is_bounded)
 
 
-def tile_shape(q_shape: tuple[int, ...], k_shape: tuple[int, ...], span: int | None) -> TileShape:
+def _needs_plain_tiles(q_shape: tuple[int, ...], k_shape: tuple[int, ...]) -> bool:
+    """JAX's own gradient of a tile has the size of the whole; a symbolic size cannot be cut."""
+    return is_autodiff() or any(map(jax.export.is_symbolic_dim, (*q_shape, *k_shape)))
+
+
+def tile_shape(
+    q_shape: tuple[int, ...],
+    k_shape: tuple[int, ...],
+    span: int | None,
+    mask_shape: tuple[int, ...] | None = None,
+) -> TileShape:
     """For a walk that follows the bounds. `span` is about how many keys a query sees, or None."""
     batch, queries, heads, head_size = q_shape
     _, keys, key_heads, _ = k_shape
-    if not target().is_cpu:
-        return TileShape(batch, key_heads, _even_part(queries, 512), _even_part(keys, 512))
+    if not target().is_cpu or _needs_plain_tiles(q_shape, k_shape):
+        side = 256 if target().is_cpu else 512
+        return TileShape(batch, key_heads, _even_part(queries, side), _even_part(keys, side))
     # A few queries are a decoding step, which should read little beyond the cache's filled part.
-    side = min(max(span or keys, 64), 256 if queries > 16 else 128)
+    side = min(max(span or keys, 64), 256 if queries > 16 and not mask_shape else 128)
+    # A tile is skipped only if it is hidden in all its rows and heads.
+    rows_differ, heads_differ = (n > 1 and keys > 4 * side for n in (mask_shape or (1, 1))[:2])
     queries, keys = _even_part(queries, side), _even_part(keys, side)
     room = _CPU_TILE_ELEMENTS // ((heads // key_heads * queries + head_size) * keys)
-    key_heads = _largest_divisor(key_heads, room)
+    key_heads = _largest_divisor(key_heads, 1 if heads_differ else room)
     # A loop over a batch that is split between devices would gather it on each of them.
     if target().devices == 1:
-        batch = _largest_divisor(batch, room // key_heads)
+        batch = _largest_divisor(batch, 1 if rows_differ else room // key_heads)
     return TileShape(batch, key_heads, queries, keys)
 
 
@@ -94,6 +111,8 @@ def _key_steps(shape: TileShape, queries: int, keys: int, band: Band) -> list[in
 
 def _even_part(size: int, at_most: int) -> int:
     """Parts of about one size overlap least. Multiples of 16 fill whole vector registers."""
+    if jax.export.is_symbolic_dim(size):
+        return jax.core.min_dim(size, at_most)
     parts = math.ceil(size / at_most)
     return min(16 * math.ceil(size / parts / 16), size)
 
@@ -131,6 +150,7 @@ class Tile:
         starts, sizes = [], []
         for axis, whole in zip(axes.split(), x.shape, strict=True):
             start, size = self.ranges.get(axis, (0, whole))
-            starts.append(start if size < whole else jnp.int32(0))
-            sizes.append(min(size, whole))
+            is_whole = whole in (1, size)
+            starts.append(jnp.int32(0) if is_whole else start)
+            sizes.append(whole if is_whole else size)
         return starts, sizes

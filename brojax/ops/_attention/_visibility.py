@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Bool, Int, Shaped
 
 from brojax._attention_spec import Band, Visibility
 from brojax.ops._checks import as_mask
+
+_FURTHEST = 2**30  # A position plus this still fits in 32 bits.
 
 
 def around(
@@ -17,11 +19,12 @@ def around(
     window: int | None = None,
     key_mask: Shaped[Array, "B S"] | None = None,
     segment_ids: Int[Array, "B T"] | None = None,
+    mask: Bool[Array, "#B #H #T #S"] | None = None,
 ) -> Visibility:
     """What queries at these consecutive positions see. `start` is the first, if it is static."""
-    reach = None if window is None else min(window, keys + positions.shape[1]) - 1
+    reach = None if window is None else min(window, _FURTHEST) - 1
     first, last = jnp.zeros_like(positions), jnp.full_like(positions, keys - 1)
-    if segment_ids is not None:
+    if segment_ids is not None and not jax.export.is_symbolic_dim(keys):  # JAX cannot search those.
         first, last = jax.vmap(_segment_ends)(segment_ids)
     if causal:
         last = jnp.minimum(last, positions)
@@ -32,8 +35,9 @@ def around(
         key_mask, key = as_mask(key_mask), jnp.arange(keys, dtype=jnp.int32)[None]
         first = jnp.maximum(first, jnp.where(key_mask, key, keys).min(1, initial=keys)[:, None])
         last = jnp.minimum(last, jnp.where(key_mask, key, -1).max(1, initial=-1)[:, None])
-    band = Band(reach, 0 if causal else reach, start, start is not None and segment_ids is None)
-    return Visibility(first, last, key_mask, segment_ids, band)
+    is_tight = start is not None and segment_ids is None and mask is None
+    band = Band(reach, 0 if causal else reach, start, is_tight)
+    return Visibility(first, last, key_mask, segment_ids, band, positions, mask)
 
 
 def newest_positions(
@@ -59,10 +63,9 @@ def packed(
     end = jnp.searchsorted(query_ends, row, side="right")
     in_a_sequence = (end > 0) & (end < len(query_ends))
     first, last = key_ends[end - 1], key_ends[end] - 1
-    if causal:
-        last -= query_ends[end] - 1 - row
-    last = jnp.where(in_a_sequence, jnp.minimum(last, keys - 1), -1)
-    return Visibility(jnp.maximum(first, 0)[None], last[None], band=band)
+    positions = last - (query_ends[end] - 1 - row)
+    last = jnp.where(in_a_sequence, jnp.minimum(positions if causal else last, keys - 1), -1)
+    return Visibility(jnp.maximum(first, 0)[None], last[None], band=band, positions=positions[None])
 
 
 def _segment_ends(ids: Int[Array, " T"]) -> tuple[Int[Array, " T"], Int[Array, " T"]]:

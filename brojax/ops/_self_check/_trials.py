@@ -54,6 +54,13 @@ def _biased(q: Any, k: Any, v: Any, bias: Any, **options: Any) -> jax.Array:
     return ops.attention(q, k, v, bias=bias, softcap=5.0, **options)
 
 
+def _general(q: Any, k: Any, v: Any, slopes: Any, **options: Any) -> Any:
+    at = np.arange(q.shape[1])
+    mask = (at[:, None] // 128 == at // 128) | (at % 50 == 0) & (at < 128)
+    options |= {"mask": mask, "alibi_slopes": abs(slopes) / 64, "return_lse": True}
+    return ops.attention(q, k, v[..., :48], **options)
+
+
 def _varlen(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
     bounds = jnp.array([0, 37, 37, 250, 290])
     return ops.varlen_attention(q, k, v, bounds, bounds, **options)
@@ -120,6 +127,7 @@ TRIALS = {
         Trial("so many heads that a block sums a group", _causal, _heads(700, 128, heads=96)),
         Trial("packed, windowed and masked attention", _packed, _heads(300, 128)),
         Trial("attention with a bias and a softcap", _biased, (*_heads(200, 64), (1, 1, 200, 200))),
+        Trial("attention with a mask and slopes", _general, (*_heads(300, 64), (_HEADS,))),
         Trial("varlen attention", _varlen, ((300, _HEADS, 80),) * 3),
         Trial("decode attention", _decode, ((2, 1, 4, 128), (2, 1024, 1, 128), (2, 1024, 1, 128))),
         # With two windows there are more jobs than multiprocessors, so some blocks take two.

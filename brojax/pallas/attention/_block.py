@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from brojax.pallas import _tiles
 from brojax.pallas._layouts import PER_COLUMN, PER_ROW, Ref, unhoisted
@@ -16,14 +17,14 @@ from brojax.pallas.attention._problem import Problem
 
 def score_unit(problem: Problem) -> float:
     """What `Block.scores` leaves for `exp_difference` to multiply by, where it comes free."""
-    plain = problem.softcap is None and problem.bias is None and problem.grid_bias is None
+    plain = problem.softcap is None and not problem.is_biased and problem.grid_bias is None
     return problem.scale if plain and problem.scale > 0 else 1.0
 
 
 def exp_difference(problem: Problem, scores: jax.Array, shift: jax.Array) -> jax.Array:
     """`exp(unit·(scores − shift))`."""
     factor = score_unit(problem) * math.log2(math.e)
-    if problem.bias is not None:  # It may be huge, and only the difference is then exact.
+    if problem.is_biased:  # The bias may be huge, and only the difference is then exact.
         return jnp.exp2((scores - shift) * factor)
     return jnp.exp2(scores * factor - shift * factor)  # One fused multiply-add for each score.
 
@@ -65,7 +66,9 @@ class Block:
         elif problem.grid_bias is None and score_unit(problem) != problem.scale:
             scores *= problem.scale
         if problem.bias is not None:
-            scores += self._bias()
+            scores += self._per_pair(problem.bias)
+        if problem.slopes is not None:
+            scores -= self._per_pair(problem.slopes) * self.distances()
 
         def hidden() -> jax.Array:
             return jnp.where(self._visible(), scores, -jnp.inf)
@@ -96,6 +99,13 @@ class Block:
             self.needs_mask, lambda: finished(masked=True), lambda: finished(masked=False)
         )
 
+    def distances(self) -> jax.Array:
+        """Between each query and each key. They are exact up to 2²⁴ tokens."""
+        positions = self.problem.positions.at[unhoisted(self.batch), self.queries]
+        ours = self._spread(positions, along_rows=not self.transposed, dtype=jnp.float32)
+        keys = _tiles.iota(self.shape, int(not self.transposed)).astype(jnp.float32)
+        return abs(ours - jnp.float32(self.keys.start) - keys)
+
     def per_query(self, ref: Ref) -> jax.Array:
         return self._spread(ref, along_rows=not self.transposed)
 
@@ -113,24 +123,24 @@ class Block:
         visible &= position <= self.per_query(problem.last.at[queries])
         if (ids := problem.segment_ids) is not None:
             visible &= self.per_query(ids.at[queries]) == self.per_key(ids.at[keys])
+        if problem.mask is not None:
+            visible &= self._per_pair(problem.mask, jnp.int32) != 0
         return visible
 
-    def _bias(self) -> jax.Array:
+    def _per_pair(self, ref: Ref, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Read straight from global memory, where a transposed block needs it transposed too."""
-        bias = self.problem.bias
         wanted = (self.batch, self.head, *self._oriented(self.queries, self.keys))
-        index = tuple(at if size > 1 else 0 for at, size in zip(wanted, bias.shape, strict=True))
-        rows, columns = (size > 1 for size in bias.shape[2:])
+        index = tuple(at if size > 1 else 0 for at, size in zip(wanted, ref.shape, strict=True))
+        rows, columns = (size > 1 for size in ref.shape[2:])
         if rows and columns:
-            return _tiles.load(bias.at[index]).astype(jnp.float32)
+            return _tiles.load(ref.at[index], dtype=dtype)
         if rows or columns:
-            return self._spread(bias.at[index], along_rows=rows).astype(jnp.float32)
-        return bias[index].astype(jnp.float32)
+            return self._spread(ref.at[index], along_rows=rows, dtype=dtype)
+        return ref[index].astype(dtype)
 
-    def _spread(self, ref: Ref, *, along_rows: bool) -> jax.Array:
-        if along_rows:
-            return _tiles.per_row(_tiles.load(ref, PER_ROW), self.shape)
-        return _tiles.per_column(_tiles.load(ref, PER_COLUMN), self.shape)
+    def _spread(self, ref: Ref, *, along_rows: bool, dtype: DTypeLike | None = None) -> jax.Array:
+        vector = _tiles.load(ref, PER_ROW if along_rows else PER_COLUMN, dtype)
+        return (_tiles.per_row if along_rows else _tiles.per_column)(vector, self.shape)
 
     def _start(self, of_queries: Ref, of_keys: Ref, **options: Ref) -> Pending:
         rows, columns = self._oriented(of_queries, of_keys)

@@ -1,4 +1,4 @@
-"""The gradient of a dense bias: a worker owns one block of it, and sums over all that share it."""
+"""The gradients of a bias and of slopes: a worker owns a block, and sums over all that share it."""
 
 import functools
 import math
@@ -21,6 +21,17 @@ from brojax.pallas.attention._schedule import Schedule, classify
 
 def bias_gradient(problem: Problem) -> Float[Array, "#B #H #T #S"]:
     """Padded, in float32. It takes the bias's memory, however far the bias is broadcast."""
+    return _summed(problem, problem.bias.shape, of="bias")
+
+
+def slope_gradient(problem: Problem) -> Float[Array, "1 H 1 1"]:
+    """Each block of queries has a sum of its own, or a whole head would be one worker's job."""
+    batch, length, heads, _ = problem.q.shape
+    return -_summed(problem, (batch, heads, length, 1), of="slopes").sum((0, 2), keepdims=True)
+
+
+def _summed(problem: Problem, shape: tuple[int, ...], *, of: str) -> jax.Array:
+    """dS, times the distance for slopes, summed along the axes on which `shape` has size 1."""
 
     def buffers(slots: int, keys: int) -> dict[str, Any]:
         of_queries = problem.buffers(slots, ROWS, "q", "g", "lse", "delta")
@@ -31,9 +42,10 @@ def bias_gradient(problem: Problem) -> Float[Array, "#B #H #T #S"]:
         return _tiles.slots_that_fit(buffers(1, keys), staging, problem.card.shared_memory)
 
     keys = next(keys for keys in (64, 32, 16) if room_for(keys))
-    kinds = classify(problem, ROWS, keys)[:, None].repeat(problem.q.shape[2], axis=1)
+    kinds = classify(problem, ROWS, keys)
+    kinds = kinds.repeat(problem.q.shape[2] // kinds.shape[1], axis=1)
     # Split each of the four axes into the part that the bias has and the part that it lacks.
-    sizes = list(zip(kinds.shape, problem.bias.shape, strict=True))
+    sizes = list(zip(kinds.shape, shape, strict=True))
     kept = tuple(blocks if size > 1 else 1 for blocks, size in sizes)
     summed = tuple(1 if size > 1 else blocks for blocks, size in sizes)
     kinds = kinds.reshape([n for pair in zip(kept, summed, strict=True) for n in pair])
@@ -41,20 +53,26 @@ def bias_gradient(problem: Problem) -> Float[Array, "#B #H #T #S"]:
 
     ring = _tiles.ring(1, **buffers(min(room_for(keys), 2), keys))
     gradient = launch(
-        functools.partial(_kernel, kept=kept, summed=summed),
+        functools.partial(_kernel, kept=kept, summed=summed, of=of),
         (problem, Schedule.along_last_axis(kinds)),
         jax.ShapeDtypeStruct((*kept[:2], kept[2] * ROWS, kept[3] * keys), jnp.float32),
         (ring, tiled(ROWS, keys, dtype=jnp.float32)),
-        name="attention_dbias",
+        name=f"attention_d{of}",
         grid={"block": math.prod(kept)},
         warpgroups=_tiles.warpgroups(1),
         cost=problem.cost(products=2),
     )
-    return gradient.sum([axis for axis in (2, 3) if problem.bias.shape[axis] == 1], keepdims=True)
+    return gradient.sum([axis for axis in (2, 3) if shape[axis] == 1], keepdims=True)
 
 
 def _kernel(
-    inputs: Any, output: Any, scratch: Any, *, kept: tuple[int, ...], summed: tuple[int, ...]
+    inputs: Any,
+    output: Any,
+    scratch: Any,
+    *,
+    kept: tuple[int, ...],
+    summed: tuple[int, ...],
+    of: str,
 ) -> None:
     problem, schedule = inputs
     ring, staging = scratch
@@ -76,7 +94,8 @@ def _kernel(
         block, tiles = block_at(step), ring.wait(step)
         product, dweights = block.start_scores(tiles), block.start_weight_gradients(tiles)
         scores, _ = block.scores(_tiles.finish(product, leaving=1))
-        total += block.score_gradients(tiles, block.weights(tiles, scores), dweights, None)
+        ds = block.score_gradients(tiles, block.weights(tiles, scores), dweights, None)
+        total += ds * block.distances() if of == "slopes" else ds
         ring.release(step, after_loads=True)
         return total
 

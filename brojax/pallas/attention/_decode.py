@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from brojax._attention_spec import Scoring, Visibility
+from brojax._attention_spec import Attended, Scoring, Visibility
 from brojax.pallas.attention._forward import OPERANDS, attend
 from brojax.pallas.attention._limits import cache_splits, longest_block
 from brojax.pallas.attention._problem import prepare
@@ -20,40 +20,41 @@ from brojax.pallas.attention._problem import prepare
 def decode(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B S Hkv D"],
-    v: Float[Array, "B S Hkv D"],
+    v: Float[Array, "B S Hkv Dv"],
     visibility: Visibility,
     scoring: Scoring,
     *,
     span: int | None = None,
-) -> tuple[Float[Array, "B T H D"], Float[Array, "B H T"]]:
+) -> Attended:
     """What `forward` returns, with the visible keys dealt out among the multiprocessors."""
-    batch, length, heads, size = q.shape
+    (batch, length, heads, _), size = q.shape, v.shape[-1]
     key_heads = k.shape[2]
     group = heads // key_heads
 
     # A group's heads become rows of one tile, so that they share each read of their key head.
-    rows = q.reshape(batch, length, key_heads, group, size).transpose(0, 3, 1, 2, 4)
-    rows = rows.reshape(batch, group * length, key_heads, size)
+    rows = q.reshape(batch, length, key_heads, group, -1).transpose(0, 3, 1, 2, 4)
+    rows = rows.reshape(batch, group * length, key_heads, -1)
     whole = longest_block()  # Or padding them would take a launch.
-    first, last = (
-        jnp.tile(x, (1, pl.cdiv(whole, length)))[:, :whole]
-        for x in (visibility.first, visibility.last)
+    per_row = jax.tree.map(
+        lambda x: jnp.tile(x, (1, pl.cdiv(whole, length)))[:, :whole],
+        {name: getattr(visibility, name) for name in ("first", "last", "positions")},
     )
-    problem = prepare(
-        rows, k, v, dataclasses.replace(visibility, first=first, last=last), scoring, span
-    )
+    if scoring.slopes is not None:
+        slopes = scoring.slopes.repeat(length, axis=2).reshape(1, key_heads, group * length, 1)
+        scoring = dataclasses.replace(scoring, slopes=slopes)
+    problem = prepare(rows, k, v, dataclasses.replace(visibility, **per_row), scoring, span)
 
     tile, _ = problem.tiling("attention_decode", 1, *OPERANDS)
     splits = cache_splits(pl.cdiv(k.shape[1], tile.size), batch * key_heads, problem.card)
     out, lse = attend(problem, "attention_decode", workers=1, splits=splits, decoded=length)
     out = out[:, : group * length, :, :size].reshape(batch, splits, group, length, key_heads, size)
-    out = out.transpose(1, 0, 3, 4, 2, 5).reshape(splits, *q.shape)
+    out = out.transpose(1, 0, 3, 4, 2, 5).reshape(splits, batch, length, heads, size)
     lse = lse[..., : group * length].reshape(batch, splits, heads, length).swapaxes(0, 1)
 
     lse = jnp.broadcast_to(lse.mT[..., None], out.shape)
     both = lax.complex(out.astype(jnp.float32), lse)
     both = lax.reduce(both, np.complex64(complex(0, -np.inf)), _joined, (0,))
-    return both.real.astype(q.dtype), jnp.where(both.imag == -jnp.inf, 0, both.imag)[..., 0].mT
+    return Attended(both.real.astype(q.dtype), both.imag[..., 0].mT)
 
 
 def _joined(one: Array, other: Array) -> Array:

@@ -1,6 +1,5 @@
 """The gradients of k and v: workers own keys, and the queries of a group stream past them."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,13 +18,11 @@ from brojax.pallas.attention._block import Block
 from brojax.pallas.attention._jobs import Job, Jobs
 from brojax.pallas.attention._limits import ROWS
 from brojax.pallas.attention._problem import Problem
-from brojax.pallas.attention._schedule import Schedule, classify
+from brojax.pallas.attention._schedule import Schedule, classify, joined
 
 
 def key_gradients(problem: Problem) -> dict[str, jax.Array]:
     """Padded gradients, by their operands' names."""
-    if problem.bias is not None:
-        problem = dataclasses.replace(problem, bias=problem.bias.mT)
     if problem.k.shape[-1] <= 128:
         return _gradients(problem, "kv")
     return _gradients(problem, "k") | _gradients(problem, "v")  # Registers hold only one.
@@ -38,13 +35,14 @@ def _gradients(problem: Problem, wanted: str) -> dict[str, jax.Array]:
     values, deltas = (("v",), ("delta",)) if "k" in wanted else ((), ())
     owned, streamed = ("k", "grid_cells", *values), (("q", "grid_bias", "lse"), ("g", *deltas))
     tile, workers = problem.tiling("attention_dkv", workers, owned, streamed)
-    schedule = Schedule.along_last_axis(classify(problem, tile.size, workers * ROWS).mT)
+    kinds = joined(classify(problem, tile.size, workers * ROWS), problem.group // parts)
+    schedule = Schedule.along_last_axis(kinds.mT)
     output = jax.ShapeDtypeStruct((batch, length, key_heads * parts, size), problem.k.dtype)
-    shape = batch, key_heads * parts, schedule.count.shape[1]
+    shape = batch, key_heads * parts, schedule.count.shape[-1]
     jobs, rings = Jobs.plan(problem, shape, workers, tile, owned, streamed)
     gradients = launch(
         functools.partial(_kernel, jobs=jobs, queries=tile.size, heads=problem.group // parts),
-        (problem, schedule),
+        (problem.transposed(), schedule),
         dict.fromkeys(wanted, output),
         rings,
         name=f"attention_d{wanted}",
@@ -62,7 +60,7 @@ def _kernel(inputs: Any, outputs: Any, rings: Any, *, jobs: Jobs, queries: int, 
 
     def job_at(batch: jax.Array, head: jax.Array, tile: jax.Array) -> Job:
         """`head` is a part of a group."""
-        visits = schedule.read(batch, tile)
+        visits = schedule.read(batch, head, tile)
 
         def keys(worker: Any) -> pl.Slice:
             return span(tile * jobs.workers + worker, ROWS)

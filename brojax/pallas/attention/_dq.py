@@ -33,7 +33,7 @@ def query_gradients(problem: Problem) -> dict[str, jax.Array]:
         for name in _PARTNERS
         if (x := getattr(problem, name)) is not None
     }
-    shape = len(problem.q), problem.q.shape[2], schedule.count.shape[1]
+    shape = len(problem.q), problem.q.shape[2], schedule.count.shape[-1]
     jobs, rings = Jobs.plan(problem, shape, workers, tile, owned, streamed)
     return launch(
         functools.partial(_kernel, jobs=jobs, keys=tile.size),
@@ -50,8 +50,8 @@ def _kernel(inputs: Any, outputs: Any, rings: Any, *, jobs: Jobs, keys: int) -> 
     problem, schedule = inputs
 
     def job_at(batch: jax.Array, head: jax.Array, tile: jax.Array) -> Job:
-        tile = schedule.count.shape[1] - 1 - tile
-        visits = schedule.read(batch, tile)
+        tile = schedule.count.shape[-1] - 1 - tile
+        visits = schedule.read(batch, head, tile)
 
         def queries(worker: Any) -> pl.Slice:
             return span(tile * jobs.workers + worker, ROWS)

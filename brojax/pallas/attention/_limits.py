@@ -24,7 +24,7 @@ def longest_block() -> int:
 
 
 def tile(kernel: str, head_size: int, span: int, *, is_plain: bool, grid_width: int) -> Tile:
-    """The table's, unless a bias, a softcap or a persistent grid needs some of the registers."""
+    """The table's, unless a bias, a mask, a softcap or a persistent grid needs some registers."""
     listed, is_forward = tile_of(kernel, head_size), kernel == "attention_forward"
     room_for_a_grid = 128 if is_forward and head_size < 128 else 0
     is_crowded = is_forward and span <= SHORT_ROW and head_size > 64
@@ -64,8 +64,9 @@ def cache_splits(steps: int, key_heads: int, card: Card) -> int:
     return max(1, min(card.multiprocessors // key_heads, steps))
 
 
-def padded_head_size(size: int) -> int:
-    return min(padded for padded in _HEAD_SIZES if padded >= size)
+def padded_head_size(q: jax.Array, v: jax.Array) -> int:
+    """One for keys and values, so that a result can leave through an operand's buffer."""
+    return min(padded for padded in _HEAD_SIZES if padded >= max(q.shape[-1], v.shape[-1]))
 
 
 def padded_grid_width(scoring: Scoring) -> int:
@@ -75,36 +76,42 @@ def padded_grid_width(scoring: Scoring) -> int:
     return width + -width % 32
 
 
-def obstacle(q: jax.Array, k: jax.Array, visibility: Visibility, scoring: Scoring) -> str | None:
+def obstacle(
+    q: jax.Array, k: jax.Array, v: jax.Array, visibility: Visibility, scoring: Scoring
+) -> str | None:
     """Why `forward` and `backward` cannot serve this call, or None if they can."""
-    size = q.shape[-1]
     if q.dtype not in (jnp.bfloat16, jnp.float16):
         return f"takes bfloat16 or float16, and q is {q.dtype}"
-    if 0 in (*q.shape, *k.shape):
-        return f"takes no empty operand, and q is {q.shape} and k is {k.shape}"
-    if size > max(_HEAD_SIZES):
-        return f"takes head sizes up to {max(_HEAD_SIZES)}, and q's is {size}"
+    for name, x in {"q": q, "k": k, "v": v}.items():
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            return f"takes no symbolic size, and {name} is {x.shape}"
+        if 0 in x.shape:
+            return f"takes no empty operand, and {name} is {x.shape}"
+        if x.shape[-1] > max(_HEAD_SIZES):
+            return f"takes head sizes up to {max(_HEAD_SIZES)}, and {name}'s is {x.shape[-1]}"
+    if visibility.dropout is not None:
+        return "takes no dropout"
     if scoring.row_bias is None or scoring.column_bias is None:
         return None
     if scoring.softcap is not None or scoring.bias is not None:
         return "takes no softcap or dense bias together with row and column biases"
-    room = 256 - padded_head_size(size)  # Both gradients are summed in registers.
+    room = 256 - padded_head_size(q, v)  # Both gradients are summed in registers.
     if padded_grid_width(scoring) > room:
         return (
-            f"takes grids of up to {room} rows plus columns at head size {size}, "
+            f"takes grids of up to {room} rows plus columns at head size {q.shape[-1]}, "
             f"and this one is {scoring.row_bias.shape[-1]} x {scoring.column_bias.shape[-1]}"
         )
     return None
 
 
 def decode_obstacle(
-    q: jax.Array, k: jax.Array, visibility: Visibility, scoring: Scoring
+    q: jax.Array, k: jax.Array, v: jax.Array, visibility: Visibility, scoring: Scoring
 ) -> str | None:
     """Why `decode` cannot serve this call, or None if it can."""
-    if reason := obstacle(q, k, visibility, scoring):
+    if reason := obstacle(q, k, v, visibility, scoring):
         return reason
-    if jax.tree.leaves(scoring) or visibility.segment_ids is not None:
-        return "for decoding takes no bias or segment ids"
+    if jax.tree.leaves((scoring.bias, scoring.row_bias, visibility.segment_ids, visibility.mask)):
+        return "for decoding takes no bias, segment ids or mask"
     rows = q.shape[1] * q.shape[2] // k.shape[2]
     if rows > ROWS:
         return f"for decoding takes up to {ROWS} queries for each key head, and this is {rows}"

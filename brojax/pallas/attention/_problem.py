@@ -43,17 +43,24 @@ class Problem:
     key_positions: Ref = None  # [B, S]: j for key j, or -1 if it is masked.
     segment_ids: Ref = None  # [B, T]
     bias: Ref = None  # [#B, #H, #T, #S]
+    mask: Ref = None  # [#B, #H, #T, #S], in int8.
+    slopes: Ref = None  # [#B, H, #T, 1]
+    positions: Ref = None  # [B, T], beside slopes.
     # The row and column biases of all scores are `grid_bias @ grid_cells.T`.
     grid_bias: Ref = None  # [B, H, T, W]: the two side by side.
     grid_cells: Ref = None  # [S, W]: ones at each key's row and column.
     # For the backward.
     g: Ref = None  # [B, T, H, D]
     lse: Ref = None  # [B, H, T]
-    delta: Ref = None  # [B, H, T]: Σ g·out, which equals Σ P·dP.
+    delta: Ref = None  # [B, H, T]: Σ g·out, which equals Σ P·dP, less the gradient of lse.
 
     @property
     def group(self) -> int:
         return self.q.shape[2] // self.k.shape[2]
+
+    @property
+    def is_biased(self) -> bool:
+        return self.bias is not None or self.slopes is not None
 
     @property
     def query_workers(self) -> int:
@@ -65,7 +72,7 @@ class Problem:
     ) -> tuple[Tile, int]:
         """The tile, and how many of so many workers have room for theirs."""
         width = 0 if self.grid_bias is None else self.grid_bias.shape[-1]
-        is_plain = self.bias is None and self.softcap is None
+        is_plain = not self.is_biased and self.softcap is None and self.mask is None
         batch, length, heads, size = self.q.shape
         tile = _limits.tile(kernel, size, self.span, is_plain=is_plain, grid_width=width)
         if instructions().overlaps:  # All fit, if need be with fewer slots in the second ring.
@@ -80,6 +87,11 @@ class Problem:
             return slots_that_fit(slot, ours, self.card.shared_memory) >= tile.slots
 
         return next(each for each in _limits.smaller_tiles(tile, workers) if fits(*each))
+
+    def transposed(self) -> "Problem":
+        """For blocks whose rows are keys."""
+        by_pair = {"bias": self.bias, "mask": self.mask, "slopes": self.slopes}
+        return dataclasses.replace(self, **jax.tree.map(jnp.matrix_transpose, by_pair))
 
     def cost(self, products: int) -> Cost:
         """Of a kernel that does so many products the size of `q kᵀ`, on the visible scores."""
@@ -119,12 +131,15 @@ def prepare(
     """Lay out the forward's operands. At the usual sizes q, k and v are not copied."""
     keys = k.shape[1]
     block = _limits.longest_block()  # Whatever threads read for themselves is padded to this.
-    size = _limits.padded_head_size(q.shape[-1])
+    size = _limits.padded_head_size(q, v)
     q, k, v = (pad(x, {1: _COPIED, 3: size}) for x in (q, k, v))
 
     def per_query(x: jax.Array) -> jax.Array:
         # Padding repeats the last query, so that it makes no block need a mask.
         return pad(x.astype(jnp.int32), {1: block}, mode="edge")
+
+    def per_pair(x: jax.Array, **options: Any) -> jax.Array:
+        return pad(x, {axis: block for axis in (2, 3) if x.shape[axis] > 1}, **options)
 
     first, last = jnp.maximum(visibility.first, 0), jnp.minimum(visibility.last, keys - 1)
     extras: dict[str, Any] = {}
@@ -134,8 +149,11 @@ def prepare(
     if visibility.segment_ids is not None:
         extras["segment_ids"] = per_query(visibility.segment_ids)
     if (bias := scoring.bias) is not None:
-        bias = bias if bias.dtype == q.dtype else bias.astype(jnp.float32)
-        extras["bias"] = pad(bias, {axis: block for axis in (2, 3) if bias.shape[axis] > 1})
+        extras["bias"] = per_pair(bias if bias.dtype == q.dtype else bias.astype(jnp.float32))
+    if visibility.mask is not None:
+        extras["mask"] = per_pair(visibility.mask.astype(jnp.int8), mode="edge")
+    if scoring.slopes is not None and visibility.positions is not None:
+        extras |= {"slopes": per_pair(scoring.slopes), "positions": per_query(visibility.positions)}
     if scoring.row_bias is not None and scoring.column_bias is not None:
         rows, columns = scoring.row_bias.shape[-1], scoring.column_bias.shape[-1]
         width = _limits.padded_grid_width(scoring)
@@ -149,13 +167,16 @@ def prepare(
     return Problem(*settings, q, k, v, *bounds, **extras)
 
 
-def with_cotangent(problem: Problem, out: jax.Array, lse: jax.Array, g: jax.Array) -> Problem:
+def with_cotangents(
+    problem: Problem, out: jax.Array, lse: jax.Array, g: jax.Array, dlse: jax.Array | None
+) -> Problem:
     """Add the backward's operands."""
     block = _limits.longest_block()
     delta = (g.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1).mT
     return dataclasses.replace(
         problem,
         g=pad(g.astype(problem.q.dtype), {1: _COPIED, 3: problem.q.shape[-1]}),
-        lse=pad(lse, {2: block}, constant_values=jnp.inf),  # Padding has weights of zero.
-        delta=pad(delta, {2: block}),
+        # Padding has weights of zero.
+        lse=pad(jnp.where(lse == -jnp.inf, 0, lse), {2: block}, constant_values=jnp.inf),
+        delta=pad(delta if dlse is None else delta - dlse, {2: block}),
     )

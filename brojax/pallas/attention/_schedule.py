@@ -16,7 +16,9 @@ from brojax.pallas.attention._problem import Problem
 PARTLY_VISIBLE, VISIBLE, HIDDEN = range(3)
 
 
-def classify(problem: Problem, queries: int, keys: int) -> Int[Array, "B query_blocks key_blocks"]:
+def classify(
+    problem: Problem, queries: int, keys: int
+) -> Int[Array, "B #H query_blocks key_blocks"]:
     """Each block's kind, from the extremes of its queries and keys. In doubt: partly visible."""
     query_blocks = pl.cdiv(problem.q.shape[1], queries)
     key_blocks = pl.cdiv(problem.k.shape[1], keys)
@@ -42,6 +44,31 @@ def classify(problem: Problem, queries: int, keys: int) -> Int[Array, "B query_b
         ours, theirs = by_query(problem.segment_ids), by_key(problem.segment_ids)
         some &= (ours.min(-1) <= theirs.max(-1)) & (ours.max(-1) >= theirs.min(-1))
         every &= (ours.min(-1) >= theirs.max(-1)) & (ours.max(-1) <= theirs.min(-1))
+    some, every = some[:, None], every[:, None]
+    if (mask := problem.mask) is not None:
+        (rows, height), (columns, width) = (
+            (count, size) if extent > 1 else (1, 1)
+            for extent, count, size in zip(
+                mask.shape[2:], (query_blocks, key_blocks), (queries, keys), strict=True
+            )
+        )
+        mask = mask[..., : rows * height, : columns * width] != 0
+        mask = mask.reshape(*mask.shape[:2], rows, height, columns, width)
+        some, every = some & mask.any((3, 5)), every & mask.all((3, 5))
+    return _kind(some, every)
+
+
+def joined(
+    kinds: Int[Array, "B #H rows columns"], heads: int
+) -> Int[Array, "B #parts rows columns"]:
+    """The kinds for a job that visits the same blocks in each of so many neighbouring heads."""
+    if kinds.shape[1] == 1:
+        return kinds
+    kinds = kinds.reshape(len(kinds), -1, heads, *kinds.shape[2:])
+    return _kind((kinds != HIDDEN).any(2), (kinds == VISIBLE).all(2))
+
+
+def _kind(some: jax.Array, every: jax.Array) -> jax.Array:
     return jnp.where(some, jnp.where(every, VISIBLE, PARTLY_VISIBLE), HIDDEN)
 
 
@@ -69,7 +96,9 @@ class Schedule(NamedTuple):
         )
 
     def read(self, *index: jax.Array) -> Visits:
-        """Inside a kernel, one row."""
+        """Inside a kernel, one row. An axis of size 1 serves every index."""
+        sizes = self.count.shape
+        index = tuple(i if size > 1 else jnp.int32(0) for i, size in zip(index, sizes, strict=True))
         blocks = self.blocks.at[index]
         return Visits(blocks.__getitem__, self.count[index], self.masked[index])
 

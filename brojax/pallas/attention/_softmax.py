@@ -64,8 +64,8 @@ class Softmax(NamedTuple):
     key_ring: Ring
     value_ring: Ring
 
-    def weighted_mean(self, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The output and the log-sum-exp."""
+    def weighted_mean(self, steps: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The output, and two terms whose sum is the log-sum-exp."""
         shape = self.owned()["q"].shape
         vectors = (_tiles.full(shape[:1], x, layout=PER_ROW) for x in (-jnp.inf, 0.0))
         sums = _tiles.no_sums(shape), *vectors
@@ -75,8 +75,8 @@ class Softmax(NamedTuple):
             sums = lax.fori_loop(jnp.int32(0), steps, self._whole_step, sums)
         out, top, total = sums
         total = jnp.where(total == 0, 1.0, total)
-        lse = top * score_unit(self.problem) + jnp.log(total)
-        return _tiles.finish(out) * _tiles.per_row(1 / total, shape), lse
+        terms = top * score_unit(self.problem), jnp.log(total)
+        return _tiles.finish(out) * _tiles.per_row(1 / total, shape), *terms
 
     def _overlapped(self, steps: jax.Array, sums: Sums) -> Sums:
         """One step's `P v` is in flight during the next's softmax."""

@@ -42,6 +42,19 @@ def load(group, to, address, *, space, type):
     group.write_all(to, values)
 
 
+@instruction("ld(?:.global)?(?:.nc)?(?:.v[24])?.<type:[bsu]8>")
+def load_bytes(group, to, address, *, type):
+    """No register is so narrow, so each byte is extended to fill one."""
+    to, memory = to if isinstance(to, tuple) else (to,), group.blocks.kernel.memory
+    addresses = group.address(address)
+    Hazard.MISALIGNED.check(addresses % len(to))
+    where = 2 * memory.locate(addresses, len(to)) + addresses % 2
+    register = type[0] + ("16" if to[0].startswith("%rs") else "32")
+    values = np.zeros((len(addresses), 128, len(to)), TYPES[register])
+    values[:, group.threads] = memory.words.view(TYPES[type])[where[..., None] + np.arange(len(to))]
+    group.write_all(to, values)
+
+
 @instruction(f"st{ACCESS}")
 def store(group, address, source, *, space, type):
     source = source if isinstance(source, tuple) else (source,)

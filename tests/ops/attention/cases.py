@@ -38,7 +38,7 @@ class Case:
 
     def inputs(self, dtype=jnp.float32):
         """A cotangent, then the float operands. Those after q, k and v are small, as learned."""
-        arrays = normals(self.shapes[0], *self.shapes)
+        arrays = normals((*self.shapes[0][:-1], self.shapes[2][-1]), *self.shapes)
         return [(x if i < 4 else x / 4).astype(dtype) for i, x in enumerate(arrays)]
 
     def function(self, implementation=None):
@@ -77,6 +77,28 @@ def rel_pos(batch, rows, columns, heads=1, size=64, **options):
     return Case(ops.rel_pos_attention, reference.rel_pos, shapes, options)
 
 
+def general(case, value_size):
+    """With another value size, learned sinks and slopes, and the log-sum-exp in the output."""
+
+    def op(q, k, v, sinks, roots, **options):
+        options |= {"sinks": sinks, "alibi_slopes": roots.astype(jnp.float32) ** 2}
+        out, lse = case.op(q, k, v, return_lse=True, **options)
+        return (out + lse.mT[..., None]).astype(out.dtype)
+
+    q, k, _ = case.shapes
+    expected = reference.general
+    if case.reference is not reference.attention:
+        expected = functools.partial(case.reference, attention=expected)
+    return Case(op, expected, (q, k, (*k[:-1], value_size), q[-2:-1], q[-2:-1]), case.options)
+
+
+def blocks(*shape, side=128):
+    """A mask in which a third of the blocks are hidden, a third shown, and a third in shreds."""
+    rng = np.random.default_rng(0)
+    *lead, rows, columns = np.indices(shape)
+    return rng.random(shape) < (sum(lead) + rows // side + columns // side) % 3 / 2
+
+
 def left_padding(counts, keys):
     return np.arange(keys) >= np.array(counts)[:, None]
 
@@ -98,6 +120,7 @@ SHARED = {
     "varlen, causal": varlen([2, 2, 70, 75, 130], [0, 9, 50, 50, 140], 140, 150, causal=True),
     "decode": decode(np.array([290, 3]), 1, 300, (2, 1), key_mask=left_padding([140, 1], 300)),
     "rel-pos, not square": rel_pos(1, 5, 14),
+    "general": general(attention(1, 20, 140, (2, 1), 40, mask=blocks(2, 20, 140)), 24),
 }
 ALL = SHARED | {
     "no mask": attention(2, 75, 300, size=60),
@@ -112,6 +135,10 @@ ALL = SHARED | {
     "varlen, windows": varlen([0, 64, 128, 150, 214], [0, 64, 128, 150, 214], 220, 220, size=80),
     "decode, a few tokens": decode(np.array([3, 257]), 3, 400, window=130, softcap=3.0),
     "decode, a prompt": decode(310, 300, 512, size=8, key_mask=left_padding([20], 512)),
+    "a mask for each row and head": attention(2, 140, 600, size=8, mask=blocks(2, 2, 140, 600)),
+    "a mask of queries": attention(1, 290, 9, size=8, mask=blocks(290, 1), causal=True),
+    "general, varlen": general(varlen([0, 9, 150], [0, 290, 300], 150, 300, size=8), 12),
+    "general, decode": general(decode(np.array([3, 257]), 3, 400, size=8, window=130), 4),
     "rel-pos, window": rel_pos(2, 14, 14, heads=2, size=80),
     "rel-pos over several tiles": rel_pos(1, 19, 23, size=8, scale=0.5),
     "rel-pos, rows wider than a tile": rel_pos(1, 2, 270, size=4),

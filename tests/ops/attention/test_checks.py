@@ -41,6 +41,12 @@ WRONG_VALUES = {
         ({"segment_ids": zeros(2, 5, dtype=int)}, "segment_ids has shape"),
         ({"segment_ids": zeros(2, 3, dtype=int)}, "segment_ids is given for 3 queries and 5 keys"),
         ({"bias": zeros(2, 3, 5)}, "bias has shape [2, 3, 5]; it needs to broadcast"),
+        ({"mask": zeros(2, 3, 5, dtype=bool)}, "mask has shape [2, 3, 5]; it needs to broadcast"),
+        ({"sinks": zeros(2)}, "sinks has shape [2]; it needs [H=4]"),
+        ({"alibi_slopes": zeros(2, 4)}, "alibi_slopes has shape [2, 4]; it needs [H=4]"),
+        ({"dropout_rate": 1}, "dropout_rate is 1; it needs to be a Python number in [0, 1)"),
+        ({"dropout_rate": 0.1, "dropout_key": 0}, "dropout_key is not one key"),
+        ({"dropout_rate": 0.1}, "dropout_rate is 0.1; it needs a dropout_key"),
         ({"window": 0}, "window is 0"),
         ({"window": 2.5}, "window is 2.5"),
         ({"window": (2, 0)}, "window is (2, 0)"),
@@ -142,7 +148,7 @@ def test_a_wrong_dtype_is_named(op, name, dtype):
         getattr(ops, op)(**VALID[op] | {name: np.asarray(VALID[op][name], dtype)})
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("bias", bool), ("segment_ids", float)])
-def test_a_mask_given_as_a_bias_or_as_segment_ids_is_refused(name, dtype):
+@pytest.mark.parametrize(("name", "dtype"), [("bias", bool), ("segment_ids", float), ("mask", int)])
+def test_one_kind_of_mask_given_as_another_is_refused(name, dtype):
     with pytest.raises(TypeError, match=f"^attention: {name} is"):
         ops.attention(**qkv(*[(3, 3, 1, 8)] * 2), **{name: zeros(3, 3, dtype=dtype)})

@@ -43,6 +43,15 @@ def test_pallas(way, name):
     check(cases.SHARED[name], jnp.bfloat16, "pallas", way)
 
 
+@gates.compiled_ways
+def test_the_kernels_differentiate_a_row_of_huge_biases(way):
+    case = cases.attention(1, 2, 20, (1, 1), bias=(2, 20))
+    inputs = case.inputs(jnp.bfloat16)
+    inputs[-1][0] = jnp.finfo(jnp.bfloat16).min
+    results = way(both_ways(case.function("pallas")), *inputs)
+    assert_close(results, case.expected(*inputs), TOLERANCES[jnp.bfloat16])
+
+
 @pytest.mark.parametrize(
     "case",
     [

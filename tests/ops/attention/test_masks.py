@@ -31,7 +31,7 @@ def through_the_loops(g, q, k, v, bias, **masks):
         positions = _visibility.newest_positions(k.shape[1], *q.shape[:2])
         visibility = _visibility.around(positions, k.shape[1], **masks)
         operands = (q, k, v, visibility, Scoring(q.shape[-1] ** -0.5, bias=bias))
-        out, lse = _xla.forward(*operands)
+        out, lse, _ = _xla.forward(*operands)
         *grads, dscoring = _xla.backward(*operands, out, lse, g)
         return out, (*grads, dscoring.bias)
 
@@ -48,7 +48,10 @@ def test_any_masks_in_any_tiles(data, seed):
         masks["key_mask"] = rng.random((batch, keys)) < 0.7
     if data.draw(st.booleans()):
         queries, masks["segment_ids"] = keys, rng.integers(-1, 3, (batch, keys))
-    bias = tuple(rng.choice([1, n]) for n in (batch, key_heads * group, queries, keys))
+    pairs = batch, key_heads * group, queries, keys
+    bias, mask = (tuple(rng.choice([1, n]) for n in pairs) for _ in range(2))
+    if data.draw(st.booleans()):
+        masks["mask"] = rng.random(mask) < rng.random()
     inputs = cases.attention(batch, queries, keys, (key_heads * group, key_heads), 4, bias).inputs()
     whole_or_one = (int(rng.choice([1, n])) for n in (batch, key_heads))
     tile = _tiles.TileShape(*whole_or_one, *(int(rng.integers(n)) + 1 for n in (queries, keys)))
@@ -131,6 +134,43 @@ def test_a_row_that_sees_nothing_is_zero_and_so_are_its_gradients(hidden_by):
     assert_close([x[:, :3] for x in results], reference.attention(*(x[:, :3] for x in inputs)))
 
 
+@pytest.mark.parametrize("huge", [-1e9, np.finfo(np.float32).min])
+def test_a_row_of_huge_biases_has_the_gradients_of_the_plain_formula(huge):
+    """In float32 the bias swallows the products, and the row's weights are even."""
+    bias = np.where(np.tril(np.ones((6, 6)), -1), 0, huge).astype(np.float32)
+
+    def plain(q, k, v, bias):
+        weights = jax.nn.softmax(jnp.einsum("bthd,bshd->bhts", q, k) / 2 + bias)
+        return jnp.einsum("bhts,bshd->bthd", weights, v)
+
+    inputs = *normals(*[(1, 6, 1, 4)] * 4), bias
+    results = jax.jit(both_ways(lambda *x: ops.attention(*x[:3], bias=x[3])))(*inputs)
+    assert_close(results, jax.jit(both_ways(plain))(*inputs))
+
+
+def test_a_row_of_huge_biases_keeps_small_gradients_in_float16():
+    g, q, k, v = normals(*[(1, 1, 1, 8)] * 2, *[(1, 2048, 1, 8)] * 2, dtype=np.float16)
+    inputs = g / 1e4, 0 * q, k * 1e3, v
+    _, (dq, *_) = both_ways(lambda *x: ops.attention(*x, bias=np.float32([-1e9])))(*inputs)
+    assert_close(dq, reference.attention(*inputs)[1][0], cases.TOLERANCES[jnp.float16])
+
+
+def test_two_halves_of_the_keys_merge_by_their_log_sum_exps():
+    """The first queries see nothing in the second half."""
+    causal = np.tril(np.ones((8, 8), bool))
+
+    def merged(q, k, v):
+        (one, lse), (other, other_lse) = (
+            ops.attention(q, k[:, half], v[:, half], mask=causal[:, half], return_lse=True)
+            for half in (slice(4), slice(4, 8))
+        )
+        share = jnp.exp(other_lse - jnp.logaddexp(lse, other_lse)).mT[..., None]
+        return one + share * (other - one)
+
+    inputs = normals(*[(1, 8, 2, 4)] * 4)
+    assert_close(jax.jit(both_ways(merged))(*inputs), reference.attention(*inputs, causal=True))
+
+
 def test_large_scores_do_not_overflow():
     g, q, k, v = normals(*[(1, 300, 1, 8)] * 4)
     assert_close(
@@ -165,3 +205,12 @@ def test_tiles_that_no_query_sees_are_never_read():
     kept = abs(np.arange(4096)[None] - 1900) < 200
     expected, _ = reference.attention(g, q, k[:, kept[0]], v[:, kept[0]])
     assert_close(ops.attention(q, k, v, key_mask=kept), expected)
+
+
+def test_tiles_that_a_mask_hides_are_never_read():
+    shown = np.arange(2048) // 256 % 4 == 1
+    inputs = normals(*[(1, 40, 1, 8)] * 2, *[(1, 2048, 1, 8)] * 2)
+    expected = reference.attention(*inputs, mask=shown)
+    inputs[2][:, ~shown] = inputs[3][:, ~shown] = np.nan
+    results = jax.jit(both_ways(lambda *qkv: ops.attention(*qkv, mask=shown)))(*inputs)
+    assert_close(results, expected)

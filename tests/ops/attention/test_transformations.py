@@ -59,12 +59,13 @@ def test_a_scale_may_be_learned(name):
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_the_backward_saves_inputs_output_and_one_number_per_query(name):
+def test_the_backward_saves_inputs_output_and_log_sum_exp(name):
     case = SMALL[name]
     q = case.shapes[0]
     batch, queries = (1, q[0]) if name == "varlen" else (q[0], np.prod(q[1:-2]))
     bounds = [] if name == "rel-pos" else [(batch, queries)] * 2
-    expected = [*case.shapes, q, (batch, q[-2], queries), *bounds]
+    per_query = [(batch, q[-2], queries)] * (2 if name == "attention" else 1)  # It has a bias.
+    expected = [*case.shapes, q, *per_query, *bounds]
     saved = saved_shapes(case.function(), *case.inputs()[1:])
     assert sorted(map(np.prod, saved)) == sorted(map(np.prod, expected))
 
@@ -78,6 +79,48 @@ def test_no_scores_are_held_whole(case):
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (case.shapes[0], *case.shapes)]
     compiled = jax.jit(both_ways(case.function())).lower(*shapes).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 16384**2 / 10
+
+
+@pytest.mark.parametrize("name", ["general", "bias and softcap", "rel-pos over several tiles"])
+def test_jax_differentiates_the_loops_to_the_same_gradients(name):
+    case = cases.ALL[name]
+    inputs = case.inputs()
+    with ops.use_implementation("autodiff"):
+        assert_close(jax.jit(both_ways(case.function()))(*inputs), case.expected(*inputs))
+
+
+def test_no_scores_are_held_whole_for_a_second_derivative():
+    def penalty(x):
+        return (jax.grad(lambda x: ops.attention(x, x, x, causal=True).sum())(x) ** 2).sum()
+
+    with ops.use_implementation("autodiff"):
+        lowered = jax.jit(jax.grad(penalty)).lower(jax.ShapeDtypeStruct((1, 16384, 1, 64), "f4"))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * 16384**2 / 4
+
+
+def test_one_export_serves_every_batch_and_length():
+    case = cases.general(cases.attention(2, 300, 270, (2, 1), 8, causal=True), 8)
+    symbols = jax.export.symbolic_args_specs(
+        case.inputs(), ["b, t, _, _"] * 2 + ["b, s, _, _"] * 2 + [None] * 2
+    )
+    exported = jax.export.export(jax.jit(both_ways(case.function())))(*symbols)
+    for each in case, cases.general(cases.attention(1, 3, 5, (2, 1), 8, causal=True), 8):
+        assert_close(exported.call(*each.inputs()), each.expected(*each.inputs()))
+
+
+def test_packed_and_cached_calls_export_with_any_length():
+    def three_ways(x, ids, ends):
+        return (
+            ops.attention(x, x, x, causal=True, segment_ids=ids),
+            ops.varlen_attention(x[0], x[0], x[0], ends, ends, causal=True)[None],
+            ops.decode_attention(x, x, x, ends[-1]),
+        )
+
+    (x,) = normals((1, 5, 1, 4))
+    operands = x, np.zeros((1, 5), np.int32), np.array([0, 5], np.int32)
+    symbols = jax.export.symbolic_args_specs(operands, ("_, t, _, _", "_, t", None))
+    results = jax.export.export(jax.jit(three_ways))(*symbols).call(*operands)
+    assert_close(results, (reference.attention(x, x, x, x, causal=True)[0],) * 3)
 
 
 def test_layers_share_one_trace():
@@ -94,6 +137,12 @@ def test_layers_share_one_trace():
 
 def masked(q, k, v, key_mask, ids, bias):
     return ops.attention(q, k, v, causal=True, key_mask=key_mask, segment_ids=ids, bias=bias)
+
+
+def general(q, k, v, key_mask, sinks, slopes):
+    options = {"mask": key_mask[:, None, None], "sinks": sinks, "alibi_slopes": slopes / 9}
+    out, lse = ops.attention(q, k, v[..., :3], return_lse=True, **options)
+    return out + lse.mT[..., None]
 
 
 def cached(q, k, v, lengths, k_cache, v_cache):
@@ -115,6 +164,7 @@ WEIGHTS = [w / 2 for w in normals(*[(4, 4)] * 4)]
 # The function, its operands that are split along the batch, and those that are shared.
 ON_A_MESH = {
     "masked": (masked, (*QKV, MASK, MASK.cumsum(1) // 30), normals((2, 70, 70))),
+    "general": (general, (*QKV, MASK), normals((2,), (2,))),
     "cached": (cached, (*QKV, np.array([0, 60, 5, 9]), *normals(*[(4, 130, 2, 4)] * 2)), ()),
     "cross": (cross, (*normals((4, 5, 4)), MASK[:, :5]), (*WEIGHTS, *normals((5, 5)))),
     "windowed": (windowed, normals((4, 3, 2, 4)), (*WEIGHTS, *normals((3, 2), (3, 2), (4,)))),
