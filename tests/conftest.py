@@ -31,6 +31,7 @@ def asks_for(marker, config):
 
 def pytest_addoption(parser):
     parser.addoption("--all-layers", action="store_true", help="emulate all of SmolLM2, not a few")
+    parser.addoption("--all-derivatives", action="store_true", help="of every case and model type")
     parser.addoption("--failures-at-once", action="store_true", help="in case the run is cut short")
 
 
@@ -46,6 +47,7 @@ def configure_here_and_in_children(option, value):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "all_derivatives: is left out without --all-derivatives")
     if config.getoption("--failures-at-once"):
         config.pluginmanager.register(FailurePrinter())
     if asks_for("card", config):
@@ -120,9 +122,11 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "parity" and not asks_for("parity", config)) or None
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     if cards.under_test().name != cards.H100:
         items[:] = [item for item in items if not item.get_closest_marker("hopper")]
+    if not config.getoption("--all-derivatives"):
+        items[:] = [item for item in items if not item.get_closest_marker("all_derivatives")]
     items.sort(key=lambda item: not item.get_closest_marker("early"))
 
 

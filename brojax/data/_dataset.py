@@ -22,7 +22,7 @@ from brojax.data._template import Template
 from brojax.models._language_model import LanguageModel
 from brojax.models._pretrained import Pretrained, origin_of
 from brojax.ops._checks import Checks
-from brojax.ops._linear_cross_entropy import IGNORED
+from brojax.ops._losses import IGNORED
 
 Batch = dict[str, np.ndarray]
 

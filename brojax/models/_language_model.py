@@ -14,7 +14,8 @@ from brojax._target import target
 from brojax.models._backbone import Backbone
 from brojax.models._settings import Settings
 from brojax.ops._checks import Checks, as_mask
-from brojax.ops._linear_cross_entropy import IGNORED, projected_cross_entropy
+from brojax.ops._linear_cross_entropy import projected_cross_entropy
+from brojax.ops._losses import IGNORED
 
 HEAD = "lm_head"
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from brojax.ops._checks import Checks
-from brojax.ops._linear_cross_entropy import IGNORED
+from brojax.ops._losses import IGNORED
 
 
 def prepare_text(

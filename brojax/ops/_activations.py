@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Shaped
 
 from brojax.ops._checks import Checks, as_mask
-from brojax.ops._vjp import define_op, sum_to_shape, widen
+from brojax.ops._vjp import define_op, straight_through, sum_to_shape, widen
 from brojax.sharding import on_auto_axes
 
 
@@ -33,15 +33,17 @@ def _logistic_slope(x: Array) -> Array:
 
 def _gelu_logit(x: Array) -> Array:
     """`2u`, since `½(1 + tanh u) = σ(2u)`, which keeps its precision in the negative tail."""
+    x = x.clip(-100, 100)  # The gate is flat long before this, and a slope of 0·inf is NaN.
     return math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)
 
 
 def _gelu_gate_slope(x: Array) -> Array:
-    square = jnp.minimum(x * x, 1e4)  # The gate is flat long before this, and 0·inf is NaN.
+    square = jnp.square(x.clip(-100, 100))
     return _logistic_slope(_gelu_logit(x)) * math.sqrt(8 / math.pi) * (1 + 0.134145 * square)
 
 
-_RELU = _Curve(lambda x: jnp.maximum(x, 0), lambda x: (x > 0).astype(x.dtype))
+# At a tie, JAX gives each side of a `maximum` half of the slope.
+_RELU = _Curve(lambda x: jnp.where(x <= 0, 0, x), lambda x: (x > 0).astype(x.dtype))
 _TANH = _Curve(jnp.tanh, lambda y: 1 - y * y, slope_takes_y=True)
 _SIGMOID = _Curve(lax.logistic, lambda y: y * (1 - y), slope_takes_y=True)
 _SILU = _self_gated(lax.logistic, _logistic_slope)
@@ -122,13 +124,17 @@ def elu(x: Float[Array, "*shape"], *, alpha: float | Array = 1.0) -> Float[Array
     return _leaky(x, widen(alpha), leak=_EXPM1)
 
 
+def _negative_part(x: Array) -> Array:
+    return jnp.where(x > 0, 0, widen(x))
+
+
 def _leaky_forward(x: Array, gain: Array, *, leak: _Curve) -> tuple[Array, tuple[Array, Array]]:
-    return jnp.where(x > 0, x, gain * leak.value(widen(x))).astype(x.dtype), (x, gain)
+    return jnp.where(x > 0, x, gain * leak.value(_negative_part(x))).astype(x.dtype), (x, gain)
 
 
 def _leaky_backward(saved: tuple[Array, Array], g: Array, *, leak: _Curve) -> tuple[Array, Array]:
     x, gain = saved
-    negative = jnp.minimum(widen(x), 0)
+    negative = _negative_part(x)
     dx = jnp.where(x > 0, g, g * gain * leak.slope(negative))
     return dx, sum_to_shape(g * leak.value(negative), gain.shape)
 
@@ -185,7 +191,8 @@ def snake(
 
 
 def _floored_reciprocal(beta: Array) -> Array:
-    return jnp.where(beta < 0, -1, 1) / jnp.maximum(jnp.abs(beta), 1e-9)
+    floored = jnp.where(beta < 0, -1, 1) * jnp.maximum(jnp.abs(beta), 1e-9)
+    return 1 / straight_through(beta, floored)
 
 
 def _snake_forward(x: Array, alpha: Array, beta: Array) -> tuple[Array, tuple[Array, ...]]:
@@ -219,35 +226,42 @@ def softmax(
     check.broadcasts("mask", mask, x.shape)
     check.broadcasts("temperature", temperature, x.shape)
     check.values("temperature", temperature, lambda t: t > 0, "to be > 0")
+    mask = as_mask(mask)
     if isinstance(temperature, int | float):
-        return _softmax(x, as_mask(mask), temperature=temperature)
+        return _softmax(x, mask, temperature=temperature)
     # A temperature that is an array may be learnt, and its gradient needs x.
-    tempered = on_auto_axes(jnp.divide, widen(x), temperature, like=x)
-    return _softmax(tempered, as_mask(mask), temperature=1).astype(jnp.result_type(x))
+    tempered = on_auto_axes(lambda x, mask, t: kept(x, mask) / t, x, mask, temperature, like=x)
+    return _softmax(tempered, mask, temperature=1).astype(jnp.result_type(x))
+
+
+def kept(x: Array, mask: Array | None) -> Array:
+    """x in float32, with 0 for each masked entry."""
+    return widen(x) if mask is None else jnp.where(mask, widen(x), 0)
 
 
 def shift_to_peak(x: Array, mask: Array | None) -> Array:
     """x in float32, less the largest kept entry of its row. Masked entries become −inf."""
     x = widen(x) if mask is None else jnp.where(mask, widen(x), -jnp.inf)
-    return x - jnp.maximum(x.max(-1, keepdims=True, initial=-jnp.inf), jnp.finfo(jnp.float32).min)
+    peak = lax.stop_gradient(x).max(-1, keepdims=True, initial=-jnp.inf)
+    return x - jnp.maximum(peak, jnp.finfo(jnp.float32).min)
 
 
 def exp_and_total(shifted: Array) -> tuple[Array, Array]:
-    """A softmax's numerators and their sum, which is at least 1 unless the row is all masked."""
+    """A softmax's numerators and their sum, or 1 for a row that is all masked."""
     weights = jnp.exp(shifted)
-    return weights, jnp.maximum(weights.sum(-1, keepdims=True), 1)
+    total = weights.sum(-1, keepdims=True)
+    return weights, jnp.where(total == 0, 1, total)
 
 
 def _softmax_forward(x: Array, mask: Array | None, *, temperature: float) -> tuple[Array, tuple]:
     weights, total = exp_and_total(shift_to_peak(x, mask) / temperature)
-    p = (weights / total).astype(x.dtype)
+    p = kept(weights / total, mask).astype(x.dtype)
     return p, (p, mask)
 
 
 def _softmax_backward(saved: tuple, g: Array, *, temperature: float) -> tuple[Array, None]:
     p, mask = widen(saved[0]), saved[1]
-    if mask is not None:
-        g = jnp.where(mask, g, 0)  # The cotangent of log(p) is not finite at a masked entry.
+    g = kept(g, mask)  # The cotangent of log(p) is not finite at a masked entry.
     return p * (g - (g * p).sum(-1, keepdims=True)) / temperature, None
 
 

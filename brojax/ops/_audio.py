@@ -155,5 +155,5 @@ def _istft_backward(window: Array, g: Array, *, framing: _Framing) -> tuple[Arra
     return framing.analyse(padded, window).conj() * weights, None
 
 
-_stft = define_op(_stft_forward, _stft_backward)
-_istft = define_op(_istft_forward, _istft_backward)
+_stft = define_op(_stft_forward, _stft_backward, constants=[1])
+_istft = define_op(_istft_forward, _istft_backward, constants=[1])

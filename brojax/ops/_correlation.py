@@ -55,7 +55,7 @@ def correlate(x: Array, w: Array, geometry: Geometry) -> Array:
             x, jnp.flip(w, range(len(taps))), (-1, -2), preferred_element_type=jnp.float32
         )
         size = geometry.output_size(x.shape[1:-1], taps)
-        return tiles.transpose(_tile_order(len(taps))).reshape(len(x), *size, w.shape[-1])
+        return tiles.transpose(_tile_order(len(taps))).reshape(x.shape[0], *size, w.shape[-1])
     spatial = range(1, x.ndim - 1)
     image, kernel = (0, x.ndim - 1, *spatial), (x.ndim - 1, x.ndim - 2, *range(len(taps)))
     return _xla_convolution(
@@ -97,7 +97,7 @@ def kernel_gradient(x: Array, g: Array, shape: Sizes, geometry: Geometry) -> Arr
     if _paints_tiles(taps, geometry):
         cut = itertools.chain(*zip(x.shape[1:-1], taps, strict=True))
         pixels = (0, *range(1, 2 * len(taps), 2))
-        tiles = g.reshape(len(g), *cut, g.shape[-1])
+        tiles = g.reshape(g.shape[0], *cut, g.shape[-1])
         dw = jnp.tensordot(x, tiles, (summed, pixels), preferred_element_type=jnp.float32)
         return jnp.flip(jnp.moveaxis(dw, 0, -2), range(len(taps)))
     axes = zip(

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Real
 
 from brojax._target import target
-from brojax.ops._vjp import widen
+from brojax.ops._vjp import differentiated_as, widen
 
 _STRIPS = 8  # Runs of memory that a core reads at once. 4 and 16 are slower.
 
@@ -49,18 +49,22 @@ def is_decoding(x: Array, w: Array) -> bool:
     return target().is_cpu and one_token and w.size >= 2**16
 
 
-@jax.custom_batching.custom_vmap
 def project_token(x: Float[Array, "1 1 in"], w: Real[Array, "in out"]) -> Float[Array, "1 1 out"]:
     """`x @ w` as a loop that reads w on every core, as it is stored, several strips at a time.
 
     XLA's own product of one row uses one core, and first copies a narrower w to float32.
     """
+    return differentiated_as(lambda x, w: x @ widen(w), _in_strips)(x, w)
+
+
+@jax.custom_batching.custom_vmap
+def _in_strips(x: Array, w: Array) -> Array:
     strips = jnp.split(x.reshape(-1, 1) * widen(w), _STRIPS)
     rows = stored(functools.reduce(jnp.add, strips))
     return jnp.ones((1, 1, len(rows)), jnp.float32) @ rows
 
 
-@project_token.def_vmap
+@_in_strips.def_vmap
 def _project_tokens(size: int, batched: list[bool], x: Array, w: Array) -> tuple[Array, bool]:
     """The loop would hold an eighth of w for each token."""
     axes = [0 if is_batched else None for is_batched in batched]

@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir
 from brojax import _compat
 from brojax._target import attached_cards, target
 from brojax.ops._checks import Checks
-from brojax.ops._vjp import is_autodiff, preference
+from brojax.ops._vjp import differentiated_as, is_autodiff, preference
 from brojax.pallas._cards import CARDS_IN_WORDS, GENERATIONS, real_card
 from brojax.pallas._stand_in import stand_in
 from brojax.sharding import vary_like
@@ -33,7 +33,7 @@ def use_implementation(
     this preference, and raises where it cannot be met.
 
     `"autodiff"` runs on XLA and lets JAX differentiate each op's forward, so that `jax.jvp` and
-    derivatives of any order work. It takes more memory than the ops' own backwards.
+    `jax.jacfwd` work. It takes more memory than the ops' own backwards.
     """
     Checks("use_implementation").one_of("name", name, ("autodiff", *_NAMES))
     return preference(name)
@@ -88,10 +88,15 @@ class Choice:
 
     def _run(self, function_of: Callable[[Backend], Any], operands: tuple[Any, ...]) -> Any:
         xla = function_of(self.xla)
-        if not self.kernels:
-            return xla(*operands)
-        pallas = function_of(self.kernels)
+        chosen = xla
+        if self.kernels:
+            chosen = functools.partial(self._on_kernels, function_of(self.kernels), xla)
+        # For second derivatives. JAX can differentiate no kernel, and reverse no `while_loop`.
+        return differentiated_as(xla, chosen)(*operands)
 
+    def _on_kernels(
+        self, pallas: Callable[..., Any], xla: Callable[..., Any], *operands: Any
+    ) -> Any:
         def on_a_gpu(*operands: Any) -> Any:
             # Inside `shard_map`, a kernel's results do not say which axes they vary over.
             return vary_like(pallas(*operands), operands)

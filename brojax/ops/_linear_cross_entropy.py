@@ -11,11 +11,10 @@ from jaxtyping import Array, Float, Int
 from brojax._target import target
 from brojax.ops._checks import Checks
 from brojax.ops._implementation import Backend, Choice, Implementation, choose
-from brojax.ops._vjp import define_op, widen
+from brojax.ops._losses import IGNORED, check_class_ids
+from brojax.ops._vjp import define_op, recomputed, widen
 from brojax.pallas import products as kernels
 from brojax.sharding import per_shard, vary_like
-
-IGNORED = -100
 
 
 def linear_cross_entropy(
@@ -39,11 +38,9 @@ def projected_cross_entropy(
     check = Checks("linear_cross_entropy")
     check.floats("x", x, "...batch C")
     check.floats("w", w, " ".join(w_axes.upper()))
-    check.integers("targets", targets, "...batch")
     size = check.sizes["V"]
     check.require(size > 0, "w", "has no columns", "at least one")
-    needs = f"to be {IGNORED} or in [0, {size})"
-    check.values("targets", targets, lambda t: (t == IGNORED) | ((t >= 0) & (t < size)), needs)
+    check_class_ids(check, targets, size)
     choice = choose("linear_cross_entropy", "matmul", _BACKENDS, implementation, x, w)
     return _op(x, w, targets, w_axes=w_axes, choice=choice)
 
@@ -89,7 +86,7 @@ def _loss_and_gradients(
         return dw, (jnp.where(counted, losses, 0).sum(), dx)
 
     dw = vary_like(jnp.zeros(w.shape, jnp.float32), x)
-    dw, (losses, dx) = lax.scan(one_slice, dw, (x_slices, target_slices))
+    dw, (losses, dx) = lax.scan(recomputed(one_slice), dw, (x_slices, target_slices))
     dx = dx.reshape(rows * slices, features)[: targets.size]
     return losses.sum(keepdims=True), dx.reshape(x.shape), dw[None]
 

@@ -10,9 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from brojax.ops._activations import exp_and_total, shift_to_peak
+from brojax.ops._activations import exp_and_total, kept, shift_to_peak
 from brojax.ops._checks import Checks, as_mask
-from brojax.ops._vjp import define_op, sum_to_shape, widen
+from brojax.ops._vjp import define_op, straight_through, sum_to_shape, widen
+
+IGNORED = -100
 
 
 def softmax_cross_entropy(
@@ -28,7 +30,8 @@ def softmax_cross_entropy(
     The backward saves p and the targets.
 
     Args:
-        targets: weights shaped like the logits, or class ids. A traced id out of range gives NaN.
+        targets: weights shaped like the logits, or class ids. A row whose id is -100 is skipped:
+            its loss is 0. Any other id out of range gives NaN if it is traced.
         head_offsets: cuts the last axis into slices `[o[i], o[i + 1])`, each with its own softmax.
             Their losses are summed. It needs float targets.
         min_prob: caps the reported loss, and never stops the gradient of the logits.
@@ -40,9 +43,7 @@ def softmax_cross_entropy(
     classes, floor = logits.shape[-1], math.log(min_prob) if min_prob else -math.inf
     mask = as_mask(mask)
     if jnp.issubdtype(jnp.asarray(targets).dtype, jnp.integer):
-        check.integers("targets", targets, "...batch")
-        in_range = f"ids in [0, {classes})"
-        check.values("targets", targets, lambda t: (t >= 0) & (t < classes), in_range)
+        check_class_ids(check, targets, classes)
         check.require(head_offsets is None, "head_offsets", "is given with ids", "float targets")
         return _class_loss(logits, jnp.asarray(targets, jnp.int32), mask, floor=floor)
     check.floats("targets", targets, "...batch V")
@@ -62,8 +63,14 @@ def softmax_cross_entropy(
     return sum(rest, first)
 
 
-def _kept(x: Array, mask: Array | None) -> Array:
-    return widen(x) if mask is None else jnp.where(mask, widen(x), 0)
+def check_class_ids(check: Checks, targets: Array, classes: int) -> None:
+    check.integers("targets", targets, "...batch")
+    needs = f"to be {IGNORED} or in [0, {classes})"
+    check.values("targets", targets, lambda t: (t == IGNORED) | ((t >= 0) & (t < classes)), needs)
+
+
+def _floored(log_p: Array, floor: float) -> Array:
+    return straight_through(log_p, jnp.maximum(log_p, floor))
 
 
 def _weighted_forward(
@@ -72,15 +79,16 @@ def _weighted_forward(
     shifted = shift_to_peak(logits, mask)
     # Saved as its logarithm: p itself underflows where the targets' gradient is still finite.
     log_p = shifted - jnp.log(exp_and_total(shifted)[1])
-    t = _kept(targets, mask)
-    return -jnp.where(t == 0, 0, t * jnp.maximum(log_p, floor)).sum(-1), (log_p, targets, mask)
+    t, capped = kept(targets, mask), _floored(log_p, floor)
+    # 0·log 0 is 0. Any other target of 0 still has a slope.
+    return -(t * kept(capped, (t != 0) | jnp.isfinite(capped))).sum(-1), (log_p, targets, mask)
 
 
 def _weighted_backward(saved: tuple, g: Array, *, floor: float) -> tuple[Array, Array, None]:
     log_p, targets, mask = saved
-    t, g = _kept(targets, mask), g[..., None]
+    t, g = kept(targets, mask), g[..., None]
     dlogits = g * (jnp.exp(log_p) * t.sum(-1, keepdims=True) - t)
-    return dlogits, -g * _kept(jnp.maximum(log_p, floor), mask), None
+    return dlogits, -g * kept(_floored(log_p, floor), mask), None
 
 
 _weighted_loss = define_op(_weighted_forward, _weighted_backward)
@@ -94,16 +102,18 @@ def _pick(x: Array, ids: Array, fill: float) -> Array:
 def _class_forward(
     logits: Array, ids: Array, mask: Array | None, *, floor: float
 ) -> tuple[Array, tuple]:
-    shifted = shift_to_peak(logits, mask)
+    if mask is not None:
+        ids = jnp.where(_pick(jnp.broadcast_to(mask, logits.shape), ids, True), ids, IGNORED)
+    counts = ids != IGNORED
+    shifted = shift_to_peak(kept(logits, counts[..., None]), mask)
     weights, total = exp_and_total(shifted)
-    loss = -jnp.maximum(_pick(shifted, ids, np.nan) - jnp.log(total[..., 0]), floor)
-    counts = None if mask is None else _pick(jnp.broadcast_to(mask, logits.shape), ids, True)
-    return _kept(loss, counts), (weights / total, ids, counts)
+    loss = -_floored(_pick(shifted, ids, np.nan) - jnp.log(total[..., 0]), floor)
+    return kept(loss, counts), (weights / total, ids)
 
 
 def _class_backward(saved: tuple, g: Array, *, floor: float) -> tuple[Array, None, None]:
-    p, ids, counts = saved
-    return _kept(g, counts)[..., None] * (p - jax.nn.one_hot(ids, p.shape[-1])), None, None
+    p, ids = saved
+    return kept(g, ids != IGNORED)[..., None] * (p - jax.nn.one_hot(ids, p.shape[-1])), None, None
 
 
 _class_loss = define_op(_class_forward, _class_backward)
@@ -132,22 +142,26 @@ def sigmoid_cross_entropy(
 
 def _softplus_both_ways(z: Array) -> tuple[Array, Array]:
     """`softplus(−z)` and `softplus(z)`, from one exponential that cannot overflow."""
-    shared = jnp.log1p(jnp.exp(-jnp.abs(z)))
-    return shared + jnp.maximum(-z, 0), shared + jnp.maximum(z, 0)
+    # Not `abs` and `maximum`, whose slopes at 0 do not add up to that of softplus.
+    above, below = jnp.where(z > 0, z, 0), jnp.where(z > 0, 0, z)
+    shared = jnp.log1p(jnp.exp(below - above))
+    return shared - below, shared + above
 
 
 def _sigmoid_forward(z: Array, t: Array, w: Array, mask: Array | None) -> tuple[Array, tuple]:
-    if_true, if_false = _softplus_both_ways(widen(z))
-    return _kept(w * t * if_true + (1 - widen(t)) * if_false, mask).sum(-1), (z, t, w, mask)
+    saved = z, t, w, mask
+    z, t = kept(z, mask), kept(t, mask)  # Or a masked NaN would reach the derivatives.
+    if_true, if_false = _softplus_both_ways(z)
+    return kept(w * t * if_true + (1 - t) * if_false, mask).sum(-1), saved
 
 
 def _sigmoid_backward(saved: tuple, g: Array) -> tuple[Array, Array, Array, None]:
     z, t, w, mask = saved
-    z, t, g = widen(z), widen(t), g[..., None]
+    z, t, g = kept(z, mask), kept(t, mask), g[..., None]
     if_true, if_false = _softplus_both_ways(z)
-    dz = _kept(g * (lax.logistic(z) * (w * t + 1 - t) - w * t), mask)
-    dt = _kept(g * (w * if_true - if_false), mask)
-    return dz, dt, sum_to_shape(_kept(g * t * if_true, mask), w.shape), None
+    dz = kept(g * (lax.logistic(z) * (w * t + 1 - t) - w * t), mask)
+    dt = kept(g * (w * if_true - if_false), mask)
+    return dz, dt, sum_to_shape(kept(g * t * if_true, mask), w.shape), None
 
 
 _sigmoid_loss = define_op(_sigmoid_forward, _sigmoid_backward)
@@ -171,13 +185,18 @@ def _check_pair(op: str, pred: Array, target: Array) -> None:
     check.floats("target", target, "...shape")
 
 
+def _count(d: Array) -> Array:
+    """At least 1. An int32 may not hold it, and under `jax.export` an axis may be symbolic."""
+    return jnp.maximum(math.prod(map(widen, d.shape)), 1)
+
+
 def _mse_forward(pred: Array, target: Array) -> tuple[Array, Array]:
     d = widen(pred) - widen(target)
-    return jnp.square(d).sum() / float(max(d.size, 1)), d
+    return jnp.square(d).sum() / _count(d), d
 
 
 def _mse_backward(d: Array, g: Array) -> tuple[Array, Array]:
-    return _l2_backward(d, 2 * g / float(max(d.size, 1)))
+    return _l2_backward(d, 2 * g / _count(d))
 
 
 def _l2_forward(pred: Array, target: Array) -> tuple[Array, Array]:

@@ -227,7 +227,10 @@ def l2_normalize(x: Float[Array, "*batch C"], *, eps: float = 1e-12) -> Float[Ar
 
 def _length(x: Array, eps: float, floored: bool) -> Array:
     squares = jnp.square(widen(x)).sum(-1, keepdims=True)
-    return jnp.maximum(jnp.sqrt(squares), eps) if floored else jnp.sqrt(squares + eps)
+    if not floored:
+        return jnp.sqrt(squares + eps)
+    is_short = squares <= eps * eps  # The root is kept away from 0, where its slope is infinite.
+    return jnp.where(is_short, eps, jnp.sqrt(jnp.where(is_short, 1, squares)))
 
 
 def _l2_norm_forward(x: Array, *, eps: float, floored: bool) -> tuple[Array, Array]:

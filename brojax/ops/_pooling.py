@@ -2,13 +2,14 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from brojax.ops._axis_map import AxisMap, map_axes
 from brojax.ops._checks import Checks, PerAxis
 from brojax.ops._convolution import merge_batch
 from brojax.ops._correlation import Geometry, Sizes, tap_views
-from brojax.ops._vjp import define_op, widen
+from brojax.ops._vjp import define_op, straight_through, widen
 from brojax.ops._windows import check_sliding_window
 
 
@@ -91,6 +92,12 @@ def _first_maximum(x: Array, pixels: Array, taps: Sizes, geometry: Geometry) -> 
     return best, jnp.broadcast_to(winner, best.shape)
 
 
+def _places(pixels: Array) -> tuple[Array, Array, Array]:
+    """The index into `[B, H·W, C]` of a pixel for each output."""
+    images, *_, channels = pixels.shape
+    return jnp.arange(images).reshape(-1, 1, 1, 1), pixels, jnp.arange(channels)
+
+
 def _max_pool_forward(
     x: Array, *, taps: Sizes, geometry: Geometry, size: Sizes
 ) -> tuple[Array, Array]:
@@ -98,18 +105,21 @@ def _max_pool_forward(
     (down, across), (vertical, horizontal) = geometry.stride, geometry.padding
     rows = geometry._replace(stride=(1, across), padding=((0, 0), horizontal))
     columns = geometry._replace(stride=(down, 1), padding=(vertical, (0, 0)))
-    in_rows = _first_maximum(merge_batch(x, 3), _pixel_numbers(size), (1, taps[1]), rows)
+    images = merge_batch(x, 3)
+    in_rows = _first_maximum(images, _pixel_numbers(size), (1, taps[1]), rows)
     y, winners = _first_maximum(*in_rows, (taps[0], 1), columns)
+    pixels = lax.collapse(images, 1, 3).at[_places(winners - 1)]
+    # In a tie, `maximum` would share the slope out.
+    y = straight_through(pixels.get(mode="fill", fill_value=0, wrap_negative_indices=False), y)
     return y.reshape(x.shape[:-3] + y.shape[1:]), winners
 
 
 def _max_pool_backward(
     winners: Array, g: Array, *, taps: Sizes, geometry: Geometry, size: Sizes
 ) -> tuple[Array]:
-    images, channels, pixels = len(winners), g.shape[-1], size[0] * size[1]
+    images, channels, pixels = winners.shape[0], g.shape[-1], size[0] * size[1]
     dx = jnp.zeros((images, 1 + pixels, channels), jnp.float32)
-    places = jnp.arange(images).reshape(-1, 1, 1, 1), winners, jnp.arange(channels)
-    dx = dx.at[places].add(widen(g).reshape(winners.shape), mode="promise_in_bounds")
+    dx = dx.at[_places(winners)].add(widen(g).reshape(winners.shape), mode="promise_in_bounds")
     return (dx[:, 1:].reshape(*g.shape[:-3], *size, channels),)
 
 

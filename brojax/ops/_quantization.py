@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.export import is_symbolic_dim
 from jaxtyping import Array, Float, Int, Int8
 
 from brojax.ops import _cpu
 from brojax.ops._checks import Checks
 from brojax.ops._dense import project
-from brojax.ops._vjp import define_op, sum_to_shape, widen
+from brojax.ops._vjp import define_op, differentiated_as, straight_through, sum_to_shape, widen
 
 # Up to this many rows, the CPU spends longer converting int8 weights than multiplying by them.
 _FEW_ROWS = 16
@@ -39,10 +40,10 @@ def _vq_forward(x: Array, codebook: Array) -> tuple[tuple[Array, Array], None]:
     words = codebook - origin
     products = jnp.matmul(x - origin, words.T, precision="highest")
     index = lax.argmin((words * words).sum(-1) - 2 * products, x.ndim - 1, jnp.int32)
-    return (codebook[index].astype(x.dtype), index), None
+    return (straight_through(x, codebook[index].astype(x.dtype)), index), None
 
 
-_vq = define_op(_vq_forward, lambda _, g: (g[0], None))
+_vq = define_op(_vq_forward, lambda _, g: (g[0], None), constants=[1])
 
 
 def fsq_quantize(
@@ -66,7 +67,7 @@ def _fsq_forward(x: Array, *, levels: tuple[int, ...]) -> tuple[tuple[Array, Arr
     digits = jnp.floor((widen(x).clip(-1, 1) + 1) * half + 0.5)
     places = np.cumprod((1, *levels))[:-1].astype(np.int32)
     index = (digits.astype(jnp.int32) * places).sum(-1, dtype=jnp.int32)
-    return (((digits - half) / half).astype(x.dtype), index), None
+    return (straight_through(x, ((digits - half) / half).astype(x.dtype)), index), None
 
 
 _fsq = define_op(_fsq_forward, lambda _, g, levels: (g[0],))
@@ -118,10 +119,12 @@ def _integer_product(x: Array, q: Array) -> Array:
 
 
 def _int8_forward(x: Array, q: Array, scale: Array, b: Array | None) -> tuple[Array, tuple]:
+    rows = math.prod(x.shape[:-1])
     if _cpu.is_decoding(x, q):
         y = _cpu.project_token(x, q) * scale
-    elif math.prod(x.shape[:-1]) <= _FEW_ROWS and len(q) <= _MAX_INT8_TERMS:
-        y = lax.platform_dependent(x, q, cpu=_integer_product, default=project) * scale
+    elif not is_symbolic_dim(rows) and rows <= _FEW_ROWS and len(q) <= _MAX_INT8_TERMS:
+        on_a_cpu = differentiated_as(project, _integer_product)
+        y = lax.platform_dependent(x, q, cpu=on_a_cpu, default=project) * scale
     else:
         y = project(*_cpu.cast_late(x, q)) * scale
     return (y if b is None else y + b).astype(x.dtype), (q, scale)
@@ -132,4 +135,4 @@ def _int8_backward(saved: tuple, g: Array) -> tuple[Array, None, None, Array]:
     return project(g, (q * widen(scale)).T), None, None, sum_to_shape(g, scale.shape)
 
 
-_int8_linear = define_op(_int8_forward, _int8_backward)
+_int8_linear = define_op(_int8_forward, _int8_backward, constants=[2])

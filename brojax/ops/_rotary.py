@@ -141,4 +141,4 @@ def _rotate_backward(saved: tuple, g: Array, *, pairing: Pairing) -> tuple[Array
     return _turn(g, cos, -sin, pairing), None, None
 
 
-_rotate = define_op(_rotate_forward, _rotate_backward)
+_rotate = define_op(_rotate_forward, _rotate_backward, constants=[1, 2])

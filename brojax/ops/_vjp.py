@@ -1,13 +1,15 @@
 """Turns a forward and its backward into a differentiable op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from brojax._target import holding, target
+from brojax.ops._forward_mode import reverse_only
 from brojax.sharding import on_auto_axes, vary_like
 
 # What `use_implementation` was given. It is part of jit's cache key.
@@ -23,6 +25,7 @@ def define_op(
     forward: Callable[..., tuple[Any, Any]],
     backward: Callable[..., tuple[Any, ...]],
     *,
+    constants: Collection[int] = (),
     sharded_like: int = 0,
 ) -> Callable[..., Any]:
     """Return `op(*operands, **options)`, a `jax.custom_vjp` that works on any mesh.
@@ -30,15 +33,22 @@ def define_op(
     Operands are arrays, pytrees of arrays or None. Options are static. Both functions are traced
     for the target of the call, though JAX may trace them later.
 
+    JAX differentiates the forward under `"autodiff"`, and both functions for a second derivative.
+    So the forward's own derivative must be what the backward says, at ties and masks too.
+
     Args:
         forward: `forward(*operands, **options)` returns `(result, saved)`.
         backward: `backward(saved, g, **options)` returns one gradient for each operand, or None
             for a constant. Each is cast to its operand's dtype, and dropped if that is None.
+        constants: the operands that hold floats and yet get no derivative.
         sharded_like: the operand whose leading axes the result shares. Of a pytree, its first leaf.
     """
 
     def op(*operands: Any, **options: Any) -> Any:
         operands = jax.tree.map(jnp.asarray, operands)
+        operands = tuple(
+            lax.stop_gradient(x) if i in constants else x for i, x in enumerate(operands)
+        )
         dtypes = jax.tree.map(lambda x: x.dtype, operands)
         called_for = target()
 
@@ -54,13 +64,47 @@ def define_op(
         def result(*operands: Any) -> Any:
             return with_saved(*operands)[0]
 
-        joined = jax.custom_vjp(result)
-        joined.defvjp(with_saved, gradients)
+        def joined(*operands: Any) -> Any:
+            pair = jax.custom_vjp(result)
+            pair.defvjp(with_saved, gradients)
+            return pair(*reverse_only(operands))
+
         function = result if is_autodiff() else joined
         like = jax.tree.leaves(operands[sharded_like])[0]
         return on_auto_axes(function, *vary_like(operands, operands), like=like)
 
     return op
+
+
+def differentiated_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+    """`fast`, which JAX cannot differentiate. Where it has to, it takes `plain`, which is equal."""
+
+    def call(*operands: Any) -> Any:
+        called_for = target()
+
+        def with_tangents(primals: Any, tangents: Any) -> Any:
+            with holding(called_for), preference("autodiff"):
+                return jax.jvp(plain, primals, tangents)
+
+        function = jax.custom_jvp(lambda *operands: fast(*operands))
+        function.defjvp(with_tangents)
+        return (plain if is_autodiff() else function)(*operands)
+
+    return call
+
+
+@jax.custom_jvp
+def straight_through(x: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of x."""
+    return value
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
+
+
+def recomputed(step: Callable[..., Any]) -> Callable[..., Any]:
+    """A step of a forward's `scan`, of which JAX's own backward is to save only the inputs."""
+    return jax.checkpoint(step, prevent_cse=False) if is_autodiff() else step
 
 
 def widen(x: ArrayLike) -> jax.Array:

@@ -13,7 +13,7 @@ from brojax.models._settings import Settings
 from brojax.models.decoder._config import DecoderConfig
 from brojax.models.decoder._model import DecoderModel
 from brojax.ops._checks import Checks, as_mask
-from brojax.ops._linear_cross_entropy import IGNORED
+from brojax.ops._losses import IGNORED
 
 SINGLE, MULTIPLE = "single_label_classification", "multi_label_classification"
 REGRESSION = "regression"

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from brojax._target import target
 from brojax.ops._delta_rule import _stages as stages
 from brojax.ops._delta_rule._stages import CHUNK, Chunk, State
+from brojax.ops._vjp import recomputed
 
 _UNROLL = 4  # Chunks in one round of an accelerator's loop, which share its slices and its counter.
 
@@ -141,7 +142,7 @@ def _sweep(
         state, stepped = step(state, prepared)
         return state, finish(prepared, stepped)
 
-    return lax.scan(all_stages, state, chunks, reverse=reverse)
+    return lax.scan(recomputed(all_stages), state, chunks, reverse=reverse)
 
 
 def _split(q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, ...]:

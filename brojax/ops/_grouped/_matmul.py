@@ -29,21 +29,25 @@ def grouped_matmul(
     check.floats("x", x, "M K")
     check.floats("w", w, "G K N")
     check.integers("group_sizes", group_sizes, "G")
-    needs = f"sizes >= 0 that add up to at most the {len(x)} rows of x"
-    check.values("group_sizes", group_sizes, functools.partial(_fits, rows=len(x)), needs)
+    rows = x.shape[0]
+    needs = f"sizes >= 0 that add up to at most the {rows} rows of x"
+    if not jax.export.is_symbolic_dim(rows):
+        check.values("group_sizes", group_sizes, functools.partial(_fits, rows=rows), needs)
 
     def local(x: Array, groups: Array, w: Array) -> Array:
-        products = Products.settle("grouped_matmul", implementation, x, w, len(x))
+        products = Products.settle("grouped_matmul", implementation, x, w, x.shape[0])
         in_a_group = groups < len(w)
         x, groups = jnp.where(in_a_group, x, 0), jnp.minimum(groups, len(w) - 1)
         return jnp.where(in_a_group, _op(x, w, groups, products=products), 0)
 
     if 0 in (*x.shape, *w.shape):
-        return jnp.zeros((len(x), w.shape[2]), jnp.result_type(x))
+        return jnp.zeros((rows, w.shape[2]), jnp.result_type(x))
     ends = jnp.cumsum(group_sizes, dtype=jnp.int32)
-    groups = (jnp.arange(len(x))[:, None] >= ends[None]).sum(1, keepdims=True)
+    groups = (jnp.arange(rows)[:, None] >= ends[None]).sum(1, keepdims=True)
     out = per_shard(local, x, groups, w, axes=("b", "b", ""), result_axes="b")
-    return out * jnp.where(_fits(group_sizes, len(x)).all(), 1, jnp.nan).astype(out.dtype)
+    return out * jnp.where(_fits(jnp.asarray(group_sizes), rows).all(), 1, jnp.nan).astype(
+        out.dtype
+    )
 
 
 def _fits(sizes: Array, rows: int) -> Array:

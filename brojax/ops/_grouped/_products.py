@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from brojax._target import target
 from brojax.ops._grouped._slots import Slots, Tiling, choose_tiling
 from brojax.ops._implementation import Backend, Choice, Implementation, choose, late
+from brojax.ops._vjp import is_autodiff
 from brojax.pallas import products as kernels
 from brojax.sharding import vary_like
 
@@ -55,7 +56,7 @@ def _product(x: Array, w: Array, *schedule: Array, transposed: bool, at_once: in
     subscripts = "grk,gnk->grn" if transposed else "grk,gkn->grn"
 
     def step(out: Array, start: Array, groups: Array) -> Array:
-        tiles = lax.dynamic_slice_in_dim(x, start, len(groups))
+        tiles = lax.dynamic_slice_in_dim(x, start, groups.size)
         products = _einsum(subscripts, tiles, _matrices(w, groups).astype(x.dtype))
         return lax.dynamic_update_slice_in_dim(out, products.astype(x.dtype), start, 0)
 
@@ -67,9 +68,9 @@ def _outer(
     a: Array, b: Array, *schedule: Array, count: int, dtype: DTypeLike, at_once: int
 ) -> Array:
     def step(total: Array, start: Array, groups: Array) -> Array:
-        tiles = (lax.dynamic_slice_in_dim(x, start, len(groups)) for x in (a, b))
+        tiles = (lax.dynamic_slice_in_dim(x, start, groups.size) for x in (a, b))
         parts = _einsum("grk,grn->gkn", *tiles)
-        if len(groups) > 1:
+        if groups.size != 1:
             return total.at[groups].add(parts)
         return lax.dynamic_update_index_in_dim(
             total, parts + _matrices(total, groups), groups[0], 0
@@ -82,14 +83,16 @@ def _outer(
 def _over_filled_tiles(
     step: Callable[..., Array], first: Array, groups: Array, filled: Array, *, at_once: int
 ) -> Array:
-    groups = groups.reshape(-1, size := min(at_once, len(groups)))
+    if is_autodiff():  # The reverse of a loop would add up whole operands in each round.
+        return step(first, 0, groups)
+    groups = groups.reshape(-1, at_once)
     # A GPU would make the host wait for `filled` in each round. The other tiles hold zeros.
-    rounds = -(-filled // size) if target().is_cpu else len(groups)
-    return lax.fori_loop(0, rounds, lambda i, x: step(x, i * size, groups[i]), first)
+    rounds = -(-filled // at_once) if target().is_cpu else groups.shape[0]
+    return lax.fori_loop(0, rounds, lambda i, x: step(x, i * at_once, groups[i]), first)
 
 
 def _matrices(w: Array, groups: Array) -> Array:
-    return lax.dynamic_index_in_dim(w, groups[0]) if len(groups) == 1 else w[groups]
+    return lax.dynamic_index_in_dim(w, groups[0]) if groups.size == 1 else w[groups]
 
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.core import min_dim
+from jax.export import is_symbolic_dim
 from jaxtyping import Array, Float, Int
 
 from brojax._target import target
@@ -16,6 +18,7 @@ from brojax.pallas import products as kernels
 from brojax.sharding import vary_like
 
 _GATHERED_ELEMENTS = 2**26  # Of the matrices that one step of an accelerator's loop copies.
+_GUESSED_RUN = 32  # The rows of a group, where `jax.export` leaves their number open.
 
 
 class Tiling(NamedTuple):
@@ -29,6 +32,8 @@ def choose_tiling(pairs: int, groups: int, matrix_size: int = 1, *, for_kernels:
     For the kernels, one tile holds a little more than a group's mean run. A CPU still has the
     matrix in its cache, so it takes two. XLA fills an accelerator only with many tiles at once.
     """
+    if is_symbolic_dim(pairs):  # One tiling has to serve every size.
+        return Tiling(kernels.rows_of_a_tile(_GUESSED_RUN) if for_kernels else _GUESSED_RUN, 1)
     run, at_once = pairs / groups, 1
     if for_kernels:
         rows = kernels.rows_of_a_tile(1.25 * run)
@@ -44,7 +49,7 @@ def choose_tiling(pairs: int, groups: int, matrix_size: int = 1, *, for_kernels:
 
 
 def _most_tiles(pairs: int, groups: int, rows: int) -> int:
-    return (pairs + min(groups, pairs) * (rows - 1)) // rows
+    return (pairs + min_dim(groups, pairs) * (rows - 1)) // rows
 
 
 class Slots(NamedTuple):
@@ -58,7 +63,7 @@ class Slots(NamedTuple):
         """For rows that each choose k of `count` groups."""
         flat, rows = chosen.ravel().astype(jnp.int32), tiling.rows
         tiles = _most_tiles(flat.size, count, rows)
-        tiles += -tiles % min(tiling.at_once, tiles)
+        tiles += -tiles % tiling.at_once
         pairs = jnp.arange(flat.size, dtype=jnp.int32)
         if rows == 1:
             slots, filled = pairs, jnp.asarray(flat.size)
@@ -80,7 +85,7 @@ class Slots(NamedTuple):
 
         Padding lies past the end and reads zeros, so it adds to no gradient.
         """
-        return x.at[self.pairs // (self.of_pairs.size // len(x))].get(mode="fill", fill_value=0)
+        return x.at[self.pairs // (self.of_pairs.size // x.shape[0])].get(mode="fill", fill_value=0)
 
     def collect(self, by_slot: Float[Array, "tiles rows C"]) -> Float[Array, "N k C"]:
         return lax.collapse(by_slot, 0, 2)[self.of_pairs]

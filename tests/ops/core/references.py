@@ -137,7 +137,7 @@ def l2_normalize(x, eps=1e-12):
 
 def softmax_cross_entropy(logits, targets, mask=True, head_offsets=None):
     if targets.dtype.kind == "i":
-        targets = np.eye(logits.shape[-1])[targets]
+        targets = targets[..., None] == np.arange(logits.shape[-1])
     mask, loss = np.broadcast_to(mask, logits.shape), 0
     for start, stop in itertools.pairwise(head_offsets or (0, None)):
         z, t, kept = (each[..., start:stop] for each in (logits, targets, mask))
