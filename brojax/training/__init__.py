@@ -1,5 +1,6 @@
 """The train step and loop, and the run folder."""
 
 from brojax.training._loop import train
+from brojax.training._objective import evaluate
 
-__all__ = ["train"]
+__all__ = ["evaluate", "train"]

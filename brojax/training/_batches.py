@@ -17,7 +17,7 @@ class Batches:
     """An endless stream of batches, which can start at any place in it."""
 
     def __init__(self, data: Any) -> None:
-        require_batches("data", data)
+        require_batches("train: data", data)
         self.data = data
         self._stream = self._from(0)
         self.first = next(self._stream)
@@ -62,13 +62,22 @@ class Batches:
 def require_batches(name: str, data: Any) -> None:
     if isinstance(data, Mapping | str | bytes | np.ndarray | jax.Array):
         raise TypeError(
-            f"train: {name} is a {type(data).__name__}; it needs to hold batches, as [batch] does"
+            f"{name} is a {type(data).__name__}; it needs to hold batches, as [batch] does"
+        )
+
+
+def require_finite(name: str, data: Any) -> None:
+    require_batches(name, data)
+    if callable(data) and not (isinstance(data, Iterable) or _is_indexed(data)):
+        raise TypeError(
+            f"{name} is a function, which has no last batch; pass some of them, as "
+            "map(function, range(10)) does"
         )
 
 
 def finite(data: Any) -> Any:
     """Held-out batches, in a form that can be read once for each evaluation."""
-    require_batches("eval_data", data)
+    require_finite("train: eval_data", data)
     return list(data) if isinstance(data, Iterator) else data
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from brojax.training._progress import Record
+from brojax.training._records import Record
 from brojax.training._step import Learner
 
 NOT_FINITE = "its loss or gradient is not finite"

@@ -13,7 +13,8 @@ from brojax.checkpoint._folder import CONFIG
 from brojax.models._pretrained import origin_of
 from brojax.nn._lora import LoRA
 from brojax.sharding._hosts import to_host
-from brojax.training._step import Learner, Named, values
+from brojax.training._objective import Named, values
+from brojax.training._step import Learner
 
 Identity = dict[str, Any]
 

@@ -27,8 +27,8 @@ from brojax.checkpoint._folder import (
 from brojax.models._registry import entry_for
 from brojax.sharding._hosts import together
 from brojax.training._divergence import require_learning
-from brojax.training._progress import Record
 from brojax.training._recipe import Recipe
+from brojax.training._records import Record
 from brojax.training._rehearsal import Rehearsal
 from brojax.training._run_files import NO_RUN, Found, find_run, require_absent
 from brojax.training._run_folder import opened

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -21,11 +20,14 @@ from brojax.sharding._hosts import all_same, together
 from brojax.training._batches import Batches, date_of, finite, on_one_date, unit_of
 from brojax.training._divergence import NOT_FINITE, Watch, diverged
 from brojax.training._identity import identify
-from brojax.training._progress import Display, Record
+from brojax.training._objective import LossFn, values
+from brojax.training._progress import Display
+from brojax.training._records import HELD_OUT, Record, as_fields
 from brojax.training._run_files import NO_RUN, find_run
 from brojax.training._run_folder import opened
-from brojax.training._step import Learner, LossFn
+from brojax.training._step import Learner
 from brojax.training._stopping import Stop, deferred_stops
+from brojax.training._terms import means
 
 _NO_TARGETS = "it has no targets"
 
@@ -149,7 +151,8 @@ def train(
             records.append(record)
             if eval_data is not None and (step in (0, steps) or _is_due(step, eval_every)):
                 with guard():
-                    record["eval_loss"] = _finite_or_none(learner.mean_loss(eval_data))
+                    measured = learner.held_out(values(learner.variables), eval_data)
+                    record |= as_fields(measured, HELD_OUT)
             with guard():
                 if run:
                     run.record(record)
@@ -199,11 +202,12 @@ def _steps(
         if step != steps[-1]:  # The host reads on while the device works.
             with stop.deferring():
                 upcoming = list(itertools.islice(stream, accumulate))
-        measured = {name: float(value) for name, value in jax.device_get(pending).items()}
+        measured = jax.device_get(pending)
         seconds = time.perf_counter() - began
 
-        count, size = measured.pop("count"), measured.pop("size")
-        record: Record = {"step": step} | {k: _finite_or_none(v) for k, v in measured.items()}
+        metrics = means(measured.pop("terms"))
+        count, size = float(measured.pop("count")), float(measured.pop("size"))
+        record = {"step": step} | as_fields(metrics | {k: float(x) for k, x in measured.items()})
         record[f"{unit_of(batches[0])}_per_second"] = size / seconds
         if None in (record["loss"], record["grad_norm"]):
             record["skipped"] = NOT_FINITE
@@ -239,8 +243,3 @@ def _check(counts: dict[str, Any], clip_norm: float | None) -> None:
 
 def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
-
-
-def _finite_or_none(value: float) -> float | None:
-    """JSON has no NaN."""
-    return value if math.isfinite(value) else None

@@ -33,7 +33,7 @@ class Placement:
         hosts = {d.process_index for d in ([self.device] if mesh is None else mesh.devices.flat)}
         if len(hosts) < jax.process_count():
             raise ValueError(
-                f"train: jax.distributed has joined {jax.process_count()} hosts; it needs a mesh "
+                f"jax.distributed has joined {jax.process_count()} hosts; it needs a mesh "
                 "with devices of each"
             )
         specs = {name: self._split_by_hand(variable) for name, variable in variables.items()}
@@ -70,7 +70,7 @@ class Placement:
         whole = to_host(as_numbers(weight))
         if not all_same(whole.tobytes()):
             raise ValueError(
-                "train: the hosts have different weights; build the model from one seed on all"
+                "the hosts have different weights; build the model from one seed on all"
             )
         return from_numbers(_own_parts(whole, sharding), weight)
 
@@ -150,7 +150,7 @@ def _on_auto_axes(mesh: Mesh) -> Mesh:
     """On Auto axes any model runs, whether or not it states how its values are split."""
     if not set(mesh.axis_names) <= set(BATCH_AXES):
         raise ValueError(
-            f"train: the mesh has the axes {mesh.axis_names}; it needs them named data "
+            f"the mesh has the axes {mesh.axis_names}; it needs them named data "
             "(weights repeated) or fsdp (weights split)"
         )
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)

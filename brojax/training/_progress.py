@@ -3,9 +3,8 @@
 import datetime
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -13,8 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from brojax._terminal import printable
 from brojax.sharding._hosts import is_first
-
-Record = dict[str, Any]
+from brojax.training._records import HELD_OUT, Record, is_held_out, is_metric, numbers_in
 
 _SECONDS_BETWEEN_LINES = 20
 
@@ -32,7 +30,8 @@ class Display:
             emoji=False,
             soft_wrap=True,
         )
-        columns = ("step", MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
+        summary = TextColumn("{task.description}", markup=False)
+        columns = ("step", MofNCompleteColumn(), BarColumn(20), summary)
         self.bar = Progress(
             *columns,
             console=self.console,
@@ -61,17 +60,18 @@ class Display:
             self.note(f"step {step} changed nothing: {record['skipped']}")
         if "loss" in record:
             self.finished[1:] = [(step, now)]
-            summary = "  ".join(self._parts(record))
+            summary = printable("  ".join(self._parts(record)))
             self.bar.update(self.task, completed=step, description=summary)
             due = now - self.last_line > _SECONDS_BETWEEN_LINES or step == self.steps
             if self.shown and self.bar.disable and due:
                 self.last_line = now
                 self.note(f"step {step}/{self.steps}  {summary}")
         if self.shown and "eval_loss" in record:
-            self.note(f"step {step}/{self.steps}  held-out loss {_number(record['eval_loss']):.4f}")
+            held_out = [_shown(n, x) for n, x in record.items() if is_held_out(n)]
+            self.note(f"step {step}/{self.steps}  held-out {'  '.join(held_out)}")
 
     def _parts(self, record: Record) -> list[str]:
-        parts = [f"loss {_number(record['loss']):.4f}"]
+        parts = [_shown(n, x) for n, x in record.items() if n == "loss" or is_metric(n)]
         (first, began), (last, now) = self.finished[0], self.finished[-1]
         if last > first:
             unit = "tokens" if "tokens_per_second" in record else "examples"
@@ -82,24 +82,30 @@ class Display:
         return parts
 
 
-def plot_losses(records: Sequence[Mapping[str, Any]], file: Path) -> None:
+def plot(records: Sequence[Record], file: Path) -> None:
+    """A panel for the loss, and one below it for each metric."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    def curve(name: str) -> np.ndarray:
-        points = [(r["step"], r[name]) for r in records if r.get(name) is not None]
-        return np.reshape(points, (-1, 2)).T
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for record in records:
+        for name, value in numbers_in(record).items():
+            curves.setdefault(name, []).append((record["step"], value))
+    names = ["loss", *sorted(filter(is_metric, {name.removeprefix(HELD_OUT) for name in curves}))]
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel="step", ylabel="loss")
-    axes.plot(*curve("loss"), label="training", linewidth=1)
-    if (held_out := curve("eval_loss")).size:
-        axes.plot(*held_out, "o-", label="held out")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="upper right")
+    figure = Figure(figsize=(7, 1.5 + 2.5 * len(names)), layout="constrained")
+    panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+    for name, axes in zip(names, panels, strict=True):
+        axes.plot(*np.reshape(curves.get(name, []), (-1, 2)).T, label="training", linewidth=1)
+        if HELD_OUT + name in curves:
+            axes.plot(*np.transpose(curves[HELD_OUT + name]), "o-", label="held out")
+        axes.set_ylabel(name, parse_math=False)
+        axes.grid(alpha=0.3)
+    panels[0].legend(loc="upper right")
+    panels[-1].set_xlabel("step")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.savefig(file, dpi=120, format="png")
 
 
-def _number(value: float | None) -> float:
-    return math.nan if value is None else value
+def _shown(name: str, value: float | None) -> str:
+    return f"{name.removeprefix(HELD_OUT)} {math.nan if value is None else value:.4f}"

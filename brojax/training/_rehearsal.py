@@ -8,7 +8,8 @@ import jax
 import optax
 
 from brojax.training._in_parts import InParts
-from brojax.training._step import Learner, Sums, values
+from brojax.training._objective import values
+from brojax.training._step import Learner, Sums
 
 
 class Compiled(NamedTuple):
@@ -42,7 +43,7 @@ class Rehearsal:
         # Mosaic takes its architecture from the default device.
         with placement.active(), jax.default_device(next(iter(scalar.sharding.device_set))):
             operands: Any = earlier, self.weights, self.frozen, self.state, batch
-            gradients, rise, (sums, _) = _compiled(learner._add_batch, operands, options)
+            gradients, rise, (sums, *_) = _compiled(learner._add_batch, operands, options)
             operands = self.weights, self.optimizer_state, sums, scalar, {}, {}
             update, last_rise, _ = _compiled(learner._update, operands, options)
         most = max(_bytes((earlier, batch)) + rise, _bytes(sums) + last_rise)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from brojax.checkpoint._folder import parse_json, read_json
 from brojax.training._identity import FIELDS
-from brojax.training._progress import Record
+from brojax.training._records import Record
 
 FORMAT_VERSION = 2
 RUN, METRICS, PLOT, CHECKPOINTS = "run.json", "metrics.jsonl", "loss.png", "checkpoints"

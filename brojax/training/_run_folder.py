@@ -22,7 +22,9 @@ from brojax.sharding._hosts import OtherHostError, from_each, is_first, together
 from brojax.training._batches import as_numbers, from_numbers, is_key
 from brojax.training._checkpoints import read_checkpoint, write_checkpoint
 from brojax.training._identity import Identity, difference, named_leaves, remember
-from brojax.training._progress import Record, plot_losses
+from brojax.training._objective import values
+from brojax.training._progress import plot
+from brojax.training._records import Record
 from brojax.training._run_files import (
     CHECKPOINTS,
     FORMAT_VERSION,
@@ -35,7 +37,7 @@ from brojax.training._run_files import (
     latest_step,
     read_metrics,
 )
-from brojax.training._step import Learner, values
+from brojax.training._step import Learner
 
 _LOCK = ".brojax.lock"
 
@@ -87,7 +89,7 @@ class RunFolder:
             self._describe(self._began | {"format_version": FORMAT_VERSION})
             if is_first():
                 with _naming(self.path / PLOT), replacing_file(self.path / PLOT) as partial:
-                    plot_losses(records, partial)
+                    plot(records, partial)
 
     def _require_the_same(self, now: Identity, model: Any, steps: int, new_data: bool) -> None:
         refusal = f"cannot resume: the run in {self.path} began with"

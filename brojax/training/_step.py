@@ -1,4 +1,4 @@
-"""The jitted programs that train a module: gradients, their update, and the held-out loss.
+"""The jitted programs that train a module: the gradients, and their update.
 
 The gradients and the update are separate programs, so a batch of a new shape compiles only the
 first, and the batches of one step may differ in shape.
@@ -6,7 +6,7 @@ first, and the batches of one step may differ in shape.
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,17 +17,15 @@ from jaxtyping import Array, Float
 
 from brojax.adapters._frozen import chosen_to_train
 from brojax.models._blocks import rematerializing
-from brojax.models._pretrained import Carried, Pretrained, loss_method, pretrained_in
+from brojax.models._pretrained import Carried
 from brojax.nn._int8 import Quantized
-from brojax.sharding import gathered
-from brojax.training._batches import read_together, size_of
+from brojax.training._batches import size_of
 from brojax.training._cuts import at_calls, by_names, in_blocks
+from brojax.training._extra_arguments import ExtraArguments
 from brojax.training._in_parts import InParts
-from brojax.training._placement import Placement
+from brojax.training._objective import LossFn, Named, Objective, named_variables, values
 from brojax.training._stopping import uninterrupted
-
-LossFn = Callable[[Any, Any], Any]
-Named = dict[str, Any]  # By path of attributes, such as `layers.0.kernel`.
+from brojax.training._terms import Terms, as_terms
 
 
 class Sums(NamedTuple):
@@ -39,7 +37,7 @@ class Sums(NamedTuple):
     gradients: Named
 
 
-class Learner:
+class Learner(Objective):
     """Updates the variables of `model` in place.
 
     They are of three kinds: `trained` weights, `frozen` ones, and the `state` that a forward pass
@@ -57,15 +55,14 @@ class Learner:
         clip_norm: float | None,
         remat: bool,
     ) -> None:
-        self.model, self.optimizer, self.clip_norm, self.remat = model, optimizer, clip_norm, remat
-        self.loss_fn = loss_fn or _own_loss(model)
+        super().__init__(model, loss_fn, mesh)
+        self.optimizer, self.clip_norm, self.remat = optimizer, clip_norm, remat
         self.trained, self.frozen, self.state = _sort_variables(model, trainable)
-        self.variables = self.trained | self.frozen | self.state
-        self.placement = Placement(mesh, self.variables, pretrained_in(model))
+        self._kept_still = _frozen_norms(model, self.trained)
+        self._extra = ExtraArguments()
         self.optimizer_state: Any = None
         self._add_batch = InParts(self._with_batch, at_calls, donated=(0,))
         self._update = InParts(self._updated, by_names, donated=(0, 1))
-        self._held_out = InParts(functools.partial(self._terms, training=False), at_calls)
 
     def __enter__(self) -> "Learner":
         """Put the variables in their places, one at a time, and start the optimiser."""
@@ -74,7 +71,7 @@ class Learner:
             for name, value in values(self.variables).items()
         }
         for name, variable in self.variables.items():
-            place = functools.partial(self._placed, name)
+            place = functools.partial(self._placed_to_train, name)
             variable.set_raw_value(jax.tree.map(place, variable.get_raw_value()))
         self._zeros = self._placed_jit(_zero_sums)
         with self.placement.active():
@@ -88,38 +85,31 @@ class Learner:
             value = jax.tree.map(_moved, variable.get_raw_value(), self._ways_back[name])
             variable.set_raw_value(value)
 
-    def step(self, batches: Sequence[Any]) -> dict[str, Array]:
+    def step(self, batches: Sequence[Any]) -> dict[str, Any]:
         """Start one update, and return its measurements without waiting for them."""
-        weights, before = values(self.trained), values(self.state)
-        sums, changes = self._sums(batches)
+        weights, state = values(self.trained), values(self.state)
+        batches = [self.placement.put_batch(batch) for batch in batches]
+        sums, changes, terms = self._sums(batches)
         # Each part of the update overwrites some of the weights, so it may not end halfway.
         with self.placement.active(), uninterrupted():
-            before, norm = {name: before[name] for name in changes}, _norm(sums.gradients)
-            (weights, self.optimizer_state, changes), measured = self._update(
-                weights, self.optimizer_state, sums, norm, before, changes
-            )
+            before, norm = {name: state[name] for name in changes}, _norm(sums.gradients)
+            operands = weights, self.optimizer_state, sums, norm, before, changes
+
+            def update() -> Any:
+                # With the batches among its operands, each of their shapes compiles it anew.
+                rest = (values(self.frozen), state, batches) if self._extra.call_the_loss else ()
+                return self._update(*operands, *rest)
+
+            (weights, self.optimizer_state, changes), measured = self._extra.found_by(update)
             self.assign(weights | changes)
-        return measured
+        return measured | {"terms": terms}
 
     def is_sound(self, batches: Sequence[Any]) -> bool:
         """Whether the weights and their loss are finite. It changes and compiles nothing."""
         # A norm layer turns huge weights into zeros, whose loss is finite.
         if self._began_bounded and not self._is_bounded():
             return False
-        return math.isfinite(self._sums(batches)[0].loss)
-
-    def mean_loss(self, batches: Iterable[Any]) -> float:
-        """The loss over all of `batches`, with the model in evaluation mode."""
-        current, terms = values(self.variables), []
-        for batch in map(
-            self.placement.put_batch, read_together(self.placement.own_share(batches))
-        ):
-            with self.placement.active():
-                terms.append(self._held_out(current, batch)[0])
-        count = sum(float(count) for _, count in terms)
-        if not count:
-            raise ValueError("train: eval_data holds no target to take a loss on")
-        return sum(float(loss) for loss, _ in terms) / count
+        return math.isfinite(self._sums(list(map(self.placement.put_batch, batches)))[0].loss)
 
     def assign(self, new_values: Named) -> None:
         for name, value in new_values.items():
@@ -129,66 +119,67 @@ class Learner:
         with self.placement.active():
             return math.isfinite(_norm(values(self.trained)))
 
-    def _sums(self, batches: Sequence[Any]) -> tuple[Sums, Named]:
-        """With the state that the batches changed."""
+    def _sums(self, batches: Sequence[Any]) -> tuple[Sums, Named, list[Terms]]:
+        """With the state that the batches changed, and the terms of each."""
         weights, frozen, state = values(self.trained), values(self.frozen), values(self.state)
-        batches = [self.placement.put_batch(batch) for batch in batches]
         with self.placement.active():
             sums: Any = self._zeros(weights) if len(batches) > 1 else None
             changes: Named = {}
+            terms = []
             for batch in batches:
-                sums, changed = self._add_batch(sums, weights, frozen, state | changes, batch)
+                sums, changed, own = self._add_batch(sums, weights, frozen, state | changes, batch)
                 changes |= changed
-        return sums, changes
+                terms.append(own)
+        return sums, changes, terms
 
-    def _placed(self, name: str, value: Any) -> Array:
-        trained = name in self.trained
-        if not isinstance(value, jax.Array) or jax.typeof(value).weak_type:
-            value = jnp.asarray(value, jnp.asarray(value).dtype)
-        if trained:  # 16-bit weights swallow small steps.
-            value = value.astype(jnp.promote_types(value.dtype, jnp.float32))
-        # A step overwrites trained weights, and the caller may still hold the arrays they were.
-        value = jnp.copy(value) if trained else value
-        return jax.block_until_ready(self.placement.put_weight(name, value))
+    def _placed_to_train(self, name: str, value: Any) -> Array:
+        if name in self.trained:  # 16-bit weights swallow small steps.
+            # A step overwrites trained weights, and the caller may still hold the arrays they were.
+            value = jnp.array(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+        return self.placed(name, value)
 
     def _placed_jit(self, function: Callable[[Named], Any]) -> Callable[[Named], Any]:
         with self.placement.active():
             shapes = jax.eval_shape(function, values(self.trained))
         return jax.jit(function, out_shardings=self.placement.shardings(shapes))
 
-    def _terms(self, given: Named, batch: Any, *, training: bool) -> tuple[Any, Named]:
-        """The loss's `(sum, count)` on a copy of the model, and the state that it changed."""
-        model = nnx.clone(self.model)
-        copies = {name: variable for name, _, variable in named_variables(model)}
-        blocks = model._block_lists if isinstance(model, Pretrained) else ("",)
-        # A block gathers its own weights when it runs. Those of other models are left to XLA.
-        given = {name: x if name.startswith(blocks) else gathered(x) for name, x in given.items()}
-        for name, value in given.items():
-            copies[name].set_raw_value(value)
-        for name, spec in self.placement.split_by_hand.items():
-            copies[name].set_metadata("out_sharding", spec)  # Where `run_block` looks for it.
-        model.train() if training else model.eval()
-        with rematerializing(self.remat and training):
-            terms = _as_terms(self.loss_fn(model, batch))
-        after = {name: copies[name].get_raw_value() for name in self.state if training}
+    def _terms(self, given: Named, batch: Any) -> tuple[Terms, Named]:
+        """In training mode, on a copy of the model. With the state that it changed."""
+        model = self._copy_with(given)
+        model.train()
+        for path, module in nnx.iter_modules(model) if self._kept_still else ():
+            if path in self._kept_still:
+                module.eval()
+        state = {name: x for name, _, x in named_variables(model) if name in self.state}
+        before = values(state)
+        with rematerializing(self.remat):
+            terms = as_terms(self.loss_fn(model, batch))
         changed = {
-            name: jax.tree.map(_typed_like, value, given[name])
-            for name, value in after.items()
-            if value is not given[name]
+            name: jax.tree.map(_typed_like, value, before[name])
+            for name, value in values(state).items()
+            if value is not before[name]
         }
         return terms, changed
 
     def _with_batch(
         self, sums: Sums | None, weights: Named, frozen: Named, state: Named, batch: Any
-    ) -> tuple[Sums, Named]:
-        def loss(weights: Named) -> tuple[Array, tuple[Array, Named]]:
-            (total, count), changed = self._terms(weights | frozen | state, batch, training=True)
-            return total, (count, changed)
+    ) -> tuple[Sums, Named, Terms]:
+        def loss(weights: Named) -> tuple[Array, tuple[Terms, Named]]:
+            terms, changed = self._terms(weights | frozen | state, batch)
+            return terms.total, (terms, changed)
 
-        (total, (count, changed)), gradients = jax.value_and_grad(loss, has_aux=True)(weights)
-        new = Sums(total, count, size_of(batch), jax.tree.map(jnp.conj, gradients))
+        gradients, (terms, changed) = jax.grad(loss, has_aux=True)(weights)
+        new = Sums(terms.total, terms.count, size_of(batch), jax.tree.map(jnp.conj, gradients))
         new = new if sums is None else jax.tree.map(jnp.add, sums, new)
-        return self.placement.constrain((new, changed))
+        return self.placement.constrain((new, changed, terms))
+
+    def _total(self, weights: Named, frozen: Named, state: Named, batches: Sequence[Any]) -> Array:
+        """The step's summed loss at other weights, with the same random draws."""
+        total = jnp.float32(0)
+        for batch in batches:
+            terms, changed = self._terms(weights | frozen | state, batch)
+            total, state = total + terms.total, state | changed
+        return total
 
     def _updated(
         self,
@@ -198,14 +189,19 @@ class Learner:
         norm: Array,
         before: Named,
         after: Named,
+        *rest: Any,  # The other arguments of `_total`.
     ) -> tuple[tuple[Named, Any, Named], dict[str, Array]]:
         # Dividing only now weighs each batch by its count.
-        scale = 1 / jnp.where(sums.weight > 0, sums.weight, 1)
-        loss, norm = scale * sums.loss, scale * norm
-        if self.clip_norm is not None:
-            scale *= jnp.minimum(1, self.clip_norm / norm)
+        share = 1 / jnp.where(sums.weight > 0, sums.weight, 1)
+        loss, norm = share * sums.loss, share * norm
+        scale = share if self.clip_norm is None else share * jnp.minimum(1, self.clip_norm / norm)
         gradients = jax.tree.map(lambda g: scale * g, sums.gradients)
-        updates, new_state = self.optimizer.update(gradients, optimizer_state, weights)
+        extra = self._extra.given(
+            value=loss,
+            gradient=lambda: jax.tree.map(lambda g: share * g, sums.gradients),
+            loss_at=lambda weights: share * self._total(weights, *rest),
+        )
+        updates, new_state = self.optimizer.update(gradients, optimizer_state, weights, **extra)
 
         usable = jnp.isfinite(loss) & jnp.isfinite(norm) & (sums.weight > 0)
         kept = jax.tree.map(
@@ -215,18 +211,6 @@ class Learner:
         )
         measured = {"loss": loss, "grad_norm": norm, "count": sums.weight, "size": sums.size}
         return self.placement.constrain(kept), measured | _learning_rate(new_state)
-
-
-def named_variables(model: nnx.Module) -> list[tuple[str, tuple[Any, ...], nnx.Variable]]:
-    return [
-        (".".join(map(str, path)), path, node)
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Variable)
-    ]
-
-
-def values(variables: Mapping[str, nnx.Variable]) -> Named:
-    return {name: variable.get_raw_value() for name, variable in variables.items()}
 
 
 def _sort_variables(model: nnx.Module, trainable: nnx.filterlib.Filter) -> tuple[Named, ...]:
@@ -244,30 +228,19 @@ def _sort_variables(model: nnx.Module, trainable: nnx.filterlib.Filter) -> tuple
     return trained, frozen, state
 
 
-def _own_loss(model: nnx.Module) -> LossFn:
-    method = loss_method(model)
-    if not hasattr(model, method):
-        raise TypeError(f"train: {type(model).__name__} has no method loss; pass a loss_fn")
+def _frozen_norms(model: nnx.Module, trained: Named) -> set[tuple[Any, ...]]:
+    """The paths of the batch norms that are in evaluation mode, and whose weights do not train.
 
-    def loss(model: nnx.Module, batch: Any) -> Any:
-        if not isinstance(batch, Mapping):
-            raise TypeError(
-                f"train: a batch is a {type(batch).__name__}; without a loss_fn it needs to be a "
-                "dict of the arguments of model.loss"
-            )
-        return getattr(model, method)(**batch)
+    One that has no weights goes by the nearest module around it that has some.
+    """
+    weights = [(path, n) for n, path, x in named_variables(model) if isinstance(x, nnx.Param)]
 
-    return loss
+    def trains(part: tuple[Any, ...]) -> bool:
+        held = [name for path, name in weights if path[: len(part)] == part]
+        return any(name in trained for name in held) if held else trains(part[:-1])
 
-
-def _as_terms(result: Any) -> tuple[Array, Array]:
-    terms = result if isinstance(result, tuple) else (result, 1)
-    if len(terms) != 2 or not all(jnp.isscalar(term) for term in terms):
-        raise TypeError(
-            f"train: the loss has the shape {jax.tree.map(jnp.shape, result)}; it needs to be a "
-            "scalar, or a pair of scalars (sum, count)"
-        )
-    return jnp.asarray(terms[0], jnp.float32), jnp.asarray(terms[1], jnp.float32)
+    modules = nnx.iter_modules(model)
+    return {p for p, x in modules if getattr(x, "use_running_average", False) and not trains(p)}
 
 
 def _norm(arrays: Named) -> Array:

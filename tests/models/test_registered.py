@@ -117,7 +117,7 @@ def test_its_blocks_are_rematerialised_and_its_weights_split(folder):
         learner = Learner(brojax.load(folder), brojax.optim.sgd(1), **options, remat=remat)
         weights = {name: weight[...] for name, weight in learner.trained.items()}
         batch = {"input_ids": IDS, "labels": IDS}
-        return saved_shapes(lambda w: learner._terms(w, batch, training=True)[0][0], weights)
+        return saved_shapes(lambda w: learner._terms(w, batch)[0].total, weights)
 
     hidden = (*IDS.shape, 64)
     assert hidden in kept(remat=False)

@@ -1,0 +1,119 @@
+"""A module's loss as a function of its variables' values, and its mean on held-out batches."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from brojax.models._pretrained import Pretrained, loss_method, pretrained_in
+from brojax.sharding import gathered
+from brojax.training._batches import read_together, require_finite
+from brojax.training._cuts import at_calls
+from brojax.training._in_parts import InParts
+from brojax.training._placement import Placement
+from brojax.training._terms import Terms, as_terms, means
+
+LossFn = Callable[[Any, Any], Any]
+Named = dict[str, Any]  # By path of attributes, such as `layers.0.kernel`.
+
+
+def evaluate(
+    model: nnx.Module,
+    data: Iterable[Any],
+    *,
+    loss_fn: LossFn | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+) -> dict[str, float]:
+    """The mean `loss` and the mean of each metric, as `train` takes them on `eval_data`.
+
+    It runs as after `model.eval()`, and leaves the model as it was. Each call compiles anew.
+
+    Args:
+        data: batches, which are read once, to their end.
+        loss_fn, mesh: as for `train`.
+    """
+    require_finite("evaluate: data", data)
+    objective = Objective(model, loss_fn, mesh)
+    placed = {
+        name: jax.tree.map(functools.partial(objective.placed, name), value)
+        for name, value in values(objective.variables).items()
+    }
+    return objective.held_out(placed, data)
+
+
+class Objective:
+    """It changes nothing in `model`."""
+
+    def __init__(
+        self, model: nnx.Module, loss_fn: LossFn | None, mesh: jax.sharding.Mesh | None
+    ) -> None:
+        self.model, self.loss_fn = model, loss_fn or _own_loss(model)
+        self.variables = {name: variable for name, _, variable in named_variables(model)}
+        self.placement = Placement(mesh, self.variables, pretrained_in(model))
+        self._held_out = InParts(self._held_out_terms, at_calls)
+
+    def held_out(self, given: Named, batches: Iterable[Any]) -> dict[str, float]:
+        """The means over all of `batches`, with the model in evaluation mode."""
+        terms = []
+        for batch in read_together(self.placement.own_share(batches)):
+            batch = self.placement.put_batch(batch)
+            with self.placement.active():
+                terms.append(self._held_out(given, batch))
+        measured = means(terms := jax.device_get(terms))
+        if not any(batch.count for batch in terms):
+            raise ValueError("the held-out batches hold no target to take a loss on")
+        return measured
+
+    def placed(self, name: str, value: Any) -> Array:
+        if not isinstance(value, jax.Array) or jax.typeof(value).weak_type:
+            value = jnp.asarray(value, jnp.asarray(value).dtype)
+        return jax.block_until_ready(self.placement.put_weight(name, value))
+
+    def _held_out_terms(self, given: Named, batch: Any) -> Terms:
+        model = self._copy_with(given)
+        model.eval()
+        return as_terms(self.loss_fn(model, batch))
+
+    def _copy_with(self, given: Named) -> nnx.Module:
+        model = nnx.clone(self.model)
+        blocks = model._block_lists if isinstance(model, Pretrained) else ("",)
+        for name, _, variable in named_variables(model):
+            if name in given:
+                # A block gathers its own weights when it runs. Other models are left to XLA.
+                value = given[name]
+                variable.set_raw_value(value if name.startswith(blocks) else gathered(value))
+            if name in self.placement.split_by_hand:  # Where `run_block` looks for it.
+                variable.set_metadata("out_sharding", self.placement.split_by_hand[name])
+        return model
+
+
+def named_variables(model: nnx.Module) -> list[tuple[str, tuple[Any, ...], nnx.Variable]]:
+    return [
+        (".".join(map(str, path)), path, node)
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Variable)
+    ]
+
+
+def values(variables: Mapping[str, nnx.Variable]) -> Named:
+    return {name: variable.get_raw_value() for name, variable in variables.items()}
+
+
+def _own_loss(model: nnx.Module) -> LossFn:
+    method = loss_method(model)
+    if not hasattr(model, method):
+        raise TypeError(f"{type(model).__name__} has no method loss; pass a loss_fn")
+
+    def loss(model: nnx.Module, batch: Any) -> Any:
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"a batch is a {type(batch).__name__}; without a loss_fn it needs to be a dict of "
+                "the arguments of model.loss"
+            )
+        return getattr(model, method)(**batch)
+
+    return loss
