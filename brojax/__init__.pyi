@@ -20,5 +20,6 @@ from .generation import generate as generate
 from .models._registry import register as register
 from .segmentation import SamPredictor as SamPredictor
 from .training import evaluate as evaluate
+from .training import restore as restore
 from .training import train as train
 from .vision._sam_job import sam_job as sam_job

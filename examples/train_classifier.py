@@ -31,7 +31,9 @@ class Classifier(nnx.Module):
         return self.head(self.dropout(x.reshape(len(x), -1)))
 
     def loss(self, images, labels):
-        return ops.softmax_cross_entropy(self(images), labels).mean()
+        logits = self(images)
+        accuracy = (logits.argmax(-1) == labels).mean()
+        return ops.softmax_cross_entropy(logits, labels).mean(), {"accuracy": accuracy}
 
 
 def digits():
@@ -40,11 +42,6 @@ def digits():
     images = data.images[..., None].astype(np.float32) / 8 - 1
     rows = train_test_split(np.arange(len(images)), stratify=data.target, random_state=0)
     return [{"images": images[part], "labels": data.target[part]} for part in rows]
-
-
-@nnx.jit
-def predict(model, images):
-    return model(images)
 
 
 def plot(histories, file):
@@ -81,18 +78,16 @@ def main():
         histories[name] = brojax.train(
             model, batch, optimizer=optimizer, steps=steps, eval_data=[held_out], eval_every=50
         )
-        model.eval()
-        logits = predict(model, held_out["images"])
-        print(f"{name}: {np.mean(logits.argmax(-1) == held_out['labels']):.1%} held-out accuracy")
+        print(f"{name}: {histories[name][-1]['eval_accuracy']:.1%} held-out accuracy")
     plot(histories, options.out / "sgd_vs_adam.png")
 
     weights = options.out / "classifier.safetensors"
     brojax.save_weights(model, weights)
     restored = Classifier(nnx.Rngs(1))
     brojax.load_weights(restored, weights)
-    restored.eval()
-    np.testing.assert_array_equal(predict(restored, held_out["images"]), logits)
-    print(f"The reloaded model gives the same logits. The weights and plot are in {options.out}")
+    accuracy = brojax.evaluate(restored, [held_out])["accuracy"]
+    print(f"Reloaded: {accuracy:.1%} held-out accuracy")
+    print(f"The weights and the plot are in {options.out}")
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--toy", action="store_true", help="a few steps, only to check the script")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    steps, sampling_steps = (10, 2) if options.toy else (1500, 30)
+    steps, sampling_steps = (30, 2) if options.toy else (1500, 30)
     data = load_digits()
     images = data.images[..., None].astype(np.float32) / 8 - 1
 
@@ -106,7 +106,10 @@ def main():
 
     model = UNet(nnx.Rngs(0))
     rate = optax.warmup_cosine_decay_schedule(0, 4e-3, steps // 10, steps)
-    brojax.train(model, batch, optimizer=optim.adam(rate, b2=0.99), steps=steps, clip_norm=1.0)
+    optimizer = optim.adam(rate, b2=0.99)
+    records = brojax.train(model, batch, optimizer=optimizer, steps=steps, clip_norm=1.0)
+    first, last = (np.mean([r["loss"] for r in part]) for part in (records[:3], records[-3:]))
+    print(f"Mean loss of the first and the last three steps: {first:.3f} -> {last:.3f}")
     brojax.save_weights(model, options.out / "unet.safetensors")
 
     labels = np.tile(np.arange(10), 8)

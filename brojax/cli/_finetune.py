@@ -32,7 +32,7 @@ def finetune(
         int | None, Option(min=1, help="Rows over all devices. By default one for each.")
     ] = None,
     accumulate: Annotated[int, Option(min=1, help="Batches in one step.")] = 1,
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw",
+    optimizer: Literal["adamw", "adam", "sgd", "muon", "adafactor"] = "adamw",
     lr: Annotated[
         float | None,
         Option(min=0, help="The peak rate. By default 2e-5 (sgd: 1e-3), times 10 with LoRA."),
@@ -102,6 +102,19 @@ def finetune(
         str | None,
         Option(metavar="NAME", help="With --dry-run: would it fit on an H100, an L4, …?"),
     ] = None,
+    keep_best: Annotated[
+        bool, Option("--keep-best", help="Save the model with the lowest held-out loss.")
+    ] = False,
+    patience: Annotated[
+        int | None, Option(min=1, help="Stop after so many evaluations with no lower loss.")
+    ] = None,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also write the records to DIR/tensorboard.")
+    ] = False,
+    export: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Write the model of the run in DIR here, and do not train."),
+    ] = None,
 ) -> None:
     """Fine-tune a model on a file or a folder of data.
 
@@ -145,6 +158,10 @@ def finetune(
         add_token=add_token,
         eval_fraction=eval_fraction,
         save_every=save_every,
+        keep_best=keep_best,
+        patience=patience,
+        tensorboard=tensorboard,
+        export=export and local_path(export),
         resume=resume,
         accept_new_data=accept_new_data,
         mesh=parse_mesh(mesh, card),
@@ -161,9 +178,9 @@ def finetune(
     for line in job.notes():
         note(line)
     with runtime() as dtype:
-        job.run(dtype)
-    beside = f", and its adapter in {recipe.out}/{ADAPTER}" if recipe.has_adapters else ""
-    print(printable(f"The model is in {recipe.out}{beside}"))
+        folder = job.run(dtype)
+    beside = f", and its adapter in {folder}/{ADAPTER}" if recipe.has_adapters else ""
+    print(printable(f"The model is in {folder}{beside}"))
 
 
 def _fit(peak: int, name: str) -> str:

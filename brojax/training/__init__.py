@@ -2,5 +2,6 @@
 
 from brojax.training._loop import train
 from brojax.training._objective import evaluate
+from brojax.training._restore import restore
 
-__all__ = ["evaluate", "train"]
+__all__ = ["evaluate", "restore", "train"]

@@ -17,6 +17,7 @@ from typing import Any
 
 import jax
 
+from brojax._disk import lack_of_room
 from brojax.checkpoint._atomic import flush
 from brojax.sharding._hosts import is_first, together
 from brojax.training._checksums import CHECKSUMS, verify_checksums, write_checksums
@@ -30,7 +31,11 @@ def write_checkpoint(folder: Path, arrays: dict[str, jax.Array]) -> None:
     partial = folder.with_suffix(".tmp")
     with together():
         folder.parent.mkdir(exist_ok=True)
-    with _plainly_named(folder.parent) as parent, _checkpointer() as checkpointer:
+    with (
+        _plainly_named(folder.parent) as parent,
+        _orbax() as ocp,
+        ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer,
+    ):
         checkpointer.save(parent / partial.name, arrays)
     write_checksums(partial)
     with together():
@@ -42,10 +47,23 @@ def write_checkpoint(folder: Path, arrays: dict[str, jax.Array]) -> None:
 def read_checkpoint(
     folder: Path, wanted: dict[str, jax.ShapeDtypeStruct], *, needs_checksums: bool
 ) -> dict[str, jax.Array]:
+    """The arrays that are `wanted`, which may be only some of those stored."""
     if needs_checksums or (folder / CHECKSUMS).exists():
         verify_checksums(folder)
-    with _with_its_index(folder) as whole, _plainly_named(whole) as plain, _checkpointer() as orbax:
-        return orbax.restore(plain, wanted)
+    with _with_its_index(folder) as whole, _plainly_named(whole) as plain, _orbax() as ocp:
+        places = ocp.checkpoint_utils.construct_restore_args(wanted)
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            some = ocp.args.PyTreeRestore(wanted, places, partial_restore=True)
+            stored = checkpointer.restore(plain, args=some)
+    if absent := [name for name in wanted if not isinstance(stored.get(name), jax.Array)]:
+        raise ValueError(f"it lacks {absent[0]}")
+    return stored
+
+
+def reason_for(error: Exception) -> str:
+    """Orbax's store puts the cause after a chain of what it was doing, and before its details."""
+    text = re.split(r" \[[a-zA-Z]|\n", str(error))[0]
+    return lack_of_room(error) or re.sub(r"^[A-Z_]+:.*: ", "", text)
 
 
 @contextlib.contextmanager
@@ -79,15 +97,14 @@ def _linked(targets: dict[str, Path]) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _checkpointer() -> Iterator[Any]:
+def _orbax() -> Iterator[Any]:
     with warnings.catch_warnings():
         # Orbax uses names that the newest JAX deprecates, which no user can act on.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
         import orbax.checkpoint as ocp
 
         _hush_echoes()
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-            yield checkpointer
+        yield ocp
 
 
 @functools.cache

@@ -53,7 +53,8 @@ def remember(model: Any, identity: Identity) -> None:
 
 def difference(began: Identity, now: Identity, model: Any) -> str | None:
     """What the run began with that it does not have now, if anything. The data is left aside."""
-    what = _other_model(began, now, model)
+    moved = began["trained"] if _began_as.get(id(model)) == began["samples"] else ()
+    what = other_model(began, now, set(moved))
     for hub_id, commit in began.get("commits", {}).items():
         if what and now["commits"].get(hub_id, commit) != commit:
             return f"revision {commit} of {hub_id}, and this one differs; load that revision"
@@ -64,7 +65,8 @@ def difference(began: Identity, now: Identity, model: Any) -> str | None:
     return "another optimiser" if began["optimizer"] != now["optimizer"] else None
 
 
-def _other_model(began: Identity, now: Identity, model: Any) -> str | None:
+def other_model(began: Identity, now: Identity, moved: set[str]) -> str | None:
+    """The weights named in `moved` may have any values."""
     if name := _first_difference(began["shapes"], now["shapes"]):
         old, new = (side["shapes"].get(name, "absent") for side in (began, now))
         return f"another model: {name} was {old} and is {new}"
@@ -75,7 +77,6 @@ def _other_model(began: Identity, now: Identity, model: Any) -> str | None:
     if name := _first_difference((now | began)["alphas"], now["alphas"]):  # Version 1 has none.
         old, new = (side["alphas"].get(name) for side in (began, now))
         return f"another model: the adapter of {name} had alpha {old}, and has {new}"
-    moved = set(began["trained"]) if _began_as.get(id(model)) == began["samples"] else set()
     for name, sample in began["samples"].items():
         own = now["samples"].get(name, np.inf)
         # Random initial weights differ in their last bits from one kind of device to another.

@@ -30,11 +30,13 @@ from brojax.training._divergence import require_learning
 from brojax.training._recipe import Recipe
 from brojax.training._records import Record
 from brojax.training._rehearsal import Rehearsal
+from brojax.training._restore import saved_step
 from brojax.training._run_files import NO_RUN, Found, find_run, require_absent
 from brojax.training._run_folder import opened
 from brojax.training._sources import pin
 from brojax.training._step import Learner
 from brojax.training._tasks import Task, TextTask
+from brojax.training._tensorboard import require_tensorboard
 
 ADAPTER = "adapter"  # The folder in `out`.
 _BATCHES_TRIED = 8  # Only their images can differ in size.
@@ -46,6 +48,8 @@ class Job:
     def __init__(self, recipe: Recipe) -> None:
         if not recipe.data.exists():
             raise FileNotFoundError(f"there is no file or folder {recipe.data}")
+        if recipe.tensorboard:
+            require_tensorboard()
         with together():
             run = _claim(recipe.out, recipe) if recipe.out else NO_RUN
         self.recipe, self.on_cpu = recipe, target().is_cpu
@@ -66,7 +70,7 @@ class Job:
         kind = (entry and entry.part("task")) or TextTask
         self.task: Task = kind(recipe, outline, self.base, self.adapter, run.date)
         self.steps = recipe.steps_for(self.task.batches)
-        self.optimizer = recipe.build_optimizer(self.steps)
+        self.optimizer = recipe.build_optimizer(self.steps, outline)
 
     def notes(self) -> list[str]:
         """What is about to be learnt, and from which commits."""
@@ -100,16 +104,21 @@ class Job:
         step = Rehearsal(learner).compile(batch, accumulates=recipe.accumulate > 1)
         return max(step.peak, loaded)
 
-    def run(self, dtype: str) -> None:
-        """Train, computing in `dtype`, and save the model."""
+    def run(self, dtype: str) -> Path:
+        """Train, computing in `dtype`, or read the run's weights. Return the model's folder."""
         recipe, out, processor = self.recipe, self.recipe.out, self.task.processor
         assert out is not None
         model = self._load(**self._types(dtype))
         stamp = self.base.stamp()
         self._adapt(model)
-        self._train(model, out)
-
-        with opened(out, resume=True), _noting_the_run_is_kept():
+        with contextlib.ExitStack() as stack:
+            if recipe.export:
+                brojax.restore(model, out, best=recipe.keep_best)
+                out = recipe.export
+            else:
+                self._train(model, out)
+                stack.enter_context(opened(out, resume=True))
+                stack.enter_context(_noting_the_run_is_kept())
             if recipe.has_adapters:
                 brojax.save_lora(model, out / ADAPTER, base_model=recipe.model, processor=processor)
                 if recipe.int8 or not self.on_cpu:  # Merge into the weights before any rounding.
@@ -117,6 +126,7 @@ class Job:
                     model = self._load_again(stamp, out / ADAPTER)
                 brojax.merge_lora(model)
             brojax.save(model, out, dtype=recipe.save_dtype, processor=processor)
+        return out
 
     def _targets(self, outline: Any, frozen: str | None) -> Any:
         """Those that were asked for, which have to match, less the layers of a frozen encoder."""
@@ -153,6 +163,8 @@ class Job:
     def _train(self, model: Any, out: Path) -> None:
         recipe, task = self.recipe, self._arguments(model)
         data, eval_data, accumulate = task.pop("data"), task.pop("eval_data"), recipe.accumulate
+        if eval_data is None:
+            recipe.refuse(["keep_best", "patience"], "needs held-out rows, and there are too few")
         records = brojax.train(
             model,
             data,
@@ -164,6 +176,9 @@ class Job:
             eval_data=eval_data,
             eval_every=None if eval_data is None else recipe.save_every,
             save_every=recipe.save_every,
+            keep_best=recipe.keep_best,
+            patience=recipe.patience,
+            tensorboard=recipe.tensorboard,
             resume=recipe.resume,
             accept_new_data=recipe.accept_new_data,
         )
@@ -202,13 +217,21 @@ def _check_adapter(folder: Path) -> None:
 
 
 def _claim(out: Path, recipe: Recipe) -> Found:
-    """A new run may not replace a file in `out`, nor leave its model among another's files."""
+    if recipe.export:
+        run = saved_step(out, best=recipe.keep_best)
+        _require_room(recipe.export, "--export", recipe)
+        return run
     run = find_run(out, resume=recipe.resume)
     if not run.step:
-        if (out / CONFIG).exists():
-            raise FileExistsError(f"{out} holds a model, which would be lost; choose another --out")
-        shards = [path.name for path in out.glob("model-*-of-*.safetensors")]
-        adapter = [ADAPTER] if recipe.has_adapters else []
-        companions = standard_files(companion_files(out))
-        require_absent(out, [*companions, WEIGHTS, INDEX, *shards, ADAPTER_CONFIG, *adapter])
+        _require_room(out, "--out", recipe)
     return run
+
+
+def _require_room(folder: Path, flag: str, recipe: Recipe) -> None:
+    """A new model may not replace a file, nor be left among another's files."""
+    if (folder / CONFIG).exists():
+        raise FileExistsError(f"{folder} holds a model, which would be lost; choose another {flag}")
+    shards = [path.name for path in folder.glob("model-*-of-*.safetensors")]
+    adapter = [ADAPTER] if recipe.has_adapters else []
+    companions = standard_files(companion_files(folder))
+    require_absent(folder, [*companions, WEIGHTS, INDEX, *shards, ADAPTER_CONFIG, *adapter])

@@ -6,7 +6,7 @@ import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
@@ -16,17 +16,19 @@ from brojax._disk import local_path
 from brojax.checkpoint._folder import Source
 from brojax.data._dataset import Dataset
 from brojax.ops._checks import Checks
-from brojax.sharding._hosts import all_same, together
+from brojax.sharding._hosts import all_same, is_first, together
 from brojax.training._batches import Batches, date_of, finite, on_one_date, unit_of
+from brojax.training._best import LOSS, Ranking
 from brojax.training._divergence import NOT_FINITE, Watch, diverged
 from brojax.training._identity import identify
 from brojax.training._objective import LossFn, values
 from brojax.training._progress import Display
 from brojax.training._records import HELD_OUT, Record, as_fields
-from brojax.training._run_files import NO_RUN, find_run
+from brojax.training._run_files import NO_RUN, TENSORBOARD, find_run
 from brojax.training._run_folder import opened
 from brojax.training._step import Learner
 from brojax.training._stopping import Stop, deferred_stops
+from brojax.training._tensorboard import event_writer, require_tensorboard
 from brojax.training._terms import means
 
 _NO_TARGETS = "it has no targets"
@@ -47,23 +49,30 @@ def train(
     remat: bool = False,
     eval_data: Iterable[Any] | None = None,
     eval_every: int | None = None,
+    keep_best: bool = False,
+    patience: int | None = None,
+    monitor: str = "eval_loss",
+    mode: Literal["min", "max"] | None = None,
     save_every: int | None = None,
     resume: bool = False,
     accept_new_data: bool = False,
     callback: Callable[[Record], object] | None = None,
     progress: bool = True,
+    tensorboard: bool = False,
 ) -> list[Record]:
     """Train `model` in place, under `jit`, and return a record of each step.
 
     The weights that train become float32. Steps run as after `model.train()` and held-out batches
-    as after `model.eval()`; random keys and batch statistics are carried along. A step whose loss
-    or gradient is not finite changes nothing, and ten in a row raise `FloatingPointError`. So
-    do weights that have diverged by the last step, and no checkpoint is made of such weights.
+    as after `model.eval()`; random keys and batch statistics are carried along. A batch norm that
+    is in evaluation mode stays so if its weights do not train. A step whose loss or gradient is
+    not finite changes nothing, and ten in a row raise `FloatingPointError`. So do weights that
+    have diverged by the last step, and no checkpoint is made of such weights.
 
-    A record holds `step`, `loss`, `grad_norm` (before clipping) and `tokens_per_second` or
-    `examples_per_second`; where they apply, `eval_loss`, `skipped` (the reason) and, for an
-    optimiser made by `optax.inject_hyperparams`, `learning_rate`. A value that is not finite is
-    None. With `eval_data`, the first record is of step 0 and holds only the held-out loss.
+    A record holds `step`, `loss`, each metric, `grad_norm` (before clipping) and
+    `tokens_per_second` or `examples_per_second`; where they apply, `eval_loss`, each metric after
+    `eval_`, `skipped` (the reason) and, for an optimiser made by `optax.inject_hyperparams`,
+    `learning_rate`. A value that is not finite is None. With `eval_data`, the first record is of
+    step 0 and holds only the held-out values.
 
     Args:
         data: the batches, each a pytree of arrays. A new shape compiles anew. It is one of:
@@ -73,10 +82,13 @@ def train(
             any other iterable, which is read again when it ends, and is read up to its place
             when a run resumes.
         optimizer: any optax optimiser. It sees the weights as a flat dict, by names such as
-            `layers.0.kernel`.
+            `layers.0.kernel`. If it asks for `value`, `grad` or `value_fn`, it gets those of the
+            step's batches.
         steps: the number of updates, those of the run that is resumed included.
         loss_fn: `loss_fn(model, batch)` returns `(sum, count)`, or a scalar if every batch weighs
-            the same. By default it is `model.loss(**batch)`.
+            the same. Either may come with metrics, as in `(loss, {"accuracy": scalar})`. A metric
+            is the batch's mean, which weighs as the loss does, or a `(sum, count)` of its own.
+            By default it is `model.loss(**batch)`.
         trainable: an NNX filter that chooses among the model's `nnx.Param`s. The others have
             neither gradients nor optimiser state. A weight that `add_lora` froze trains only if the
             filter names it, as `nnx.Any(nnx.LoRAParam, nnx.PathContains("embed_tokens"))` does.
@@ -93,24 +105,35 @@ def train(
             of your own take `nnx.remat`.
         eval_data: held-out batches, all read before the first step and after the last.
         eval_every, save_every: also evaluate, or save, after every so many steps.
+        keep_best: also keep the checkpoint of the best evaluation, and end with its weights.
+        patience: stop after this many evaluations in a row that are no better than the best.
+        monitor, mode: the held-out field that those two go by, and whether its "min" or its "max"
+            is best. Only `eval_loss` needs no mode.
         resume: carry on from the checkpoint in `out`, if it has one. Pass the model as it was at
             the start, and the same data.
         accept_new_data: resume even if the batches are not those that the run began with.
         callback: called on every host with each record, when the model holds that step's weights.
             The next step overwrites those arrays, so copy any that you keep.
         progress: show a progress bar on standard error.
+        tensorboard: also write the records to `out/tensorboard`. Needs the extra of that name.
     """
     counts = {
         "steps": steps,
         "accumulate": accumulate,
         "eval_every": eval_every,
         "save_every": save_every,
+        "patience": patience,
     }
     _check(counts, clip_norm)
-    if out is None and (resume or save_every):
-        raise ValueError("train: resume and save_every need a folder, and out is None")
-    if eval_data is None and eval_every:
-        raise ValueError("train: eval_every needs held-out batches, and eval_data is None")
+    ranking, ranks = Ranking(monitor, mode, patience), bool(keep_best or patience)
+    for_a_folder = {"resume": resume, "save_every": save_every, "keep_best": keep_best}
+    _require("out", out, for_a_folder | {"tensorboard": tensorboard})
+    _require("eval_data", eval_data, {"eval_every": eval_every})
+    _require("eval_every", eval_every, {"keep_best": keep_best, "patience": patience})
+    if not ranks and (monitor != LOSS or mode):
+        raise ValueError("train: monitor and mode are for keep_best or patience; pass one of those")
+    if tensorboard:
+        require_tensorboard()
     eval_data = None if eval_data is None else finite(eval_data)
     folder = None if out is None else local_path(out)
     with together():
@@ -128,18 +151,26 @@ def train(
     with together():
         batches = Batches(learner.placement.own_share(data))
     if jax.process_count() > 1:
-        _require_one_job(batches, eval_data, counts | {"out": out is None, "resume": resume})
+        settings = counts | for_a_folder | {"out": out is None, "monitor": (monitor, mode)}
+        _require_one_job(batches, eval_data, settings)
 
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(opened(folder, resume=resume)) if folder else None
         done = run.step if run else 0
         stack.enter_context(learner)
         display, records = Display(done, steps, shown=progress), []
+        writers = [run.record] if run else []
         if run:
             identity = identify(learner, batches.fingerprint(), date_of(data), accumulate)
             records = run.begin(
                 learner, identity, steps=steps, accept_new_data=accept_new_data, note=display.note
             )
+            if keep_best:  # A kill may have come between a checkpoint and its ranking.
+                run.keep(ranking.best(records, among=(run.best, done)) or run.best)
+            with together():
+                if tensorboard and is_first():
+                    events = event_writer(run.path / TENSORBOARD, records)
+                    writers.append(stack.enter_context(events))
         if isinstance(data, Dataset):
             data._teaches(model)
         stack.enter_context(display)
@@ -153,9 +184,10 @@ def train(
                 with guard():
                     measured = learner.held_out(values(learner.variables), eval_data)
                     record |= as_fields(measured, HELD_OUT)
+                    ranking.require_in(record)
             with guard():
-                if run:
-                    run.record(record)
+                for write in writers:
+                    write(record)
                 display.show(record)
             with guard():
                 if callback is not None:
@@ -168,25 +200,44 @@ def train(
         watch = Watch(learner, records, [batches.first] * accumulate)
         if done == steps and watch.has_diverged():
             raise diverged(done, done)
-        for record, used in _steps(learner, stream, range(done + 1, steps + 1), accumulate, stop):
+        ended = ranking.is_out_of_patience(records)
+        remaining = range(0) if ended else range(done + 1, steps + 1)
+        for record, used in _steps(learner, stream, remaining, accumulate, stop):
             publish(record, stop.deferring)
             watch.see(record, used)
-            step, stopping = record["step"], stop.is_due()
-            saving = stopping or step == steps or _is_due(step, save_every)
+            step, stopping, is_ranked = record["step"], stop.is_due(), monitor in record
+            ended = is_ranked and ranking.is_out_of_patience(records)
+            is_last = ended or step == steps
+            rivals = (run.best, step) if run and keep_best and is_ranked else ()
+            is_best = bool(rivals) and ranking.best(records, among=rivals) == step
+            saving = stopping or is_last or is_best
             if record.get("skipped") == NOT_FINITE:
                 # Such weights replace a sound checkpoint only when a run ends as it was told to.
-                saving = (stopping or step == steps) and not stop.is_a_failure
+                saving = saving and not stop.is_a_failure
+            else:
+                saving = saving or _is_due(step, save_every)
             if saving and watch.has_diverged():
-                if step == steps and not stopping:
+                if is_last and not stopping:
                     raise diverged(step, run.step if run else 0)
                 display.note(f"the weights have diverged by step {step}, and are not saved")
                 saving = False
             if run and saving:
                 run.save(learner, records)
+                if is_best:
+                    run.keep(step)
             if stopping:
                 saved = f", saved in {out}" if run and saving else ""
                 display.note(f"stopped after step {step}{saved}")
+                return records  # Leaving the block raises the reason.
+            if ended:
                 break
+        if ended and progress:
+            display.note(f"stopped early: {monitor} was no better in {patience} evaluations")
+        if run and keep_best and run.best:
+            if run.best != run.step:
+                run.restore_best(learner)
+            if progress:
+                display.note(f"the model has the weights of step {run.best}, the best by {monitor}")
     return records
 
 
@@ -234,11 +285,16 @@ def _check(counts: dict[str, Any], clip_norm: float | None) -> None:
     check = Checks("train")
     for name, count in counts.items():
         whole = isinstance(count, numbers.Integral) and int(count) > 0
-        optional = count is None and name.endswith("_every")
+        optional = count is None and name not in ("steps", "accumulate")
         check.require(whole or optional, name, f"is {count!r}", "to be a whole number above 0")
     check.require(
         clip_norm is None or clip_norm > 0, "clip_norm", f"is {clip_norm}", "to be above 0"
     )
+
+
+def _require(name: str, value: Any, by: dict[str, Any]) -> None:
+    if value is None and (option := next(filter(by.get, by), None)):
+        raise ValueError(f"train: {option} needs {name}, and {name} is None")
 
 
 def _is_due(step: int, every: int | None) -> bool:

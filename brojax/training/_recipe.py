@@ -8,11 +8,15 @@ from typing import Any
 
 import jax
 import optax
+from flax import nnx
 
 from brojax import optim
+from brojax.adapters._layers import chosen_layers, linear_layers
+from brojax.nn._experts import MixtureOfExperts
 
 _PASSES, _STEPS_WITHOUT_A_LENGTH = 3, 200
-_LEARNING_RATES = {"adamw": 2e-5, "adam": 2e-5, "sgd": 1e-3}
+_LEARNING_RATES = {"adamw": 2e-5, "adam": 2e-5, "sgd": 1e-3, "muon": 2e-5, "adafactor": 2e-5}
+_DECAY = 0.01
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,10 @@ class Recipe:
     add_token: Sequence[str] | None
     eval_fraction: float
     save_every: int
+    keep_best: bool
+    patience: int | None
+    tensorboard: bool
+    export: Path | None
     resume: bool
     accept_new_data: bool
     mesh: jax.sharding.Mesh | None
@@ -60,6 +68,8 @@ class Recipe:
             self.refuse(["lora_alpha", "lora_targets"], "needs --lora-rank")
         if not self.resume:
             self.refuse(["accept_new_data"], "needs --resume")
+        if not self.eval_fraction:
+            self.refuse(["keep_best", "patience"], "needs held-out rows, and --eval-fraction is 0")
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
             raise ValueError(f"--lora-alpha is {self.lora_alpha}; it needs to be above 0")
         if not math.isfinite(self.peak_rate):
@@ -98,7 +108,7 @@ class Recipe:
         usual = -(-_PASSES * batches // self.accumulate) if batches else _STEPS_WITHOUT_A_LENGTH
         return self.steps or usual
 
-    def build_optimizer(self, steps: int) -> optax.GradientTransformation:
+    def build_optimizer(self, steps: int, model: nnx.Module) -> optax.GradientTransformation:
         """The rate rises to its peak, then falls to a tenth of that. No step has the rate 0."""
         peak, warmup = self.peak_rate, steps // 10 if self.warmup is None else self.warmup
         if warmup >= steps:
@@ -108,11 +118,36 @@ class Recipe:
         )
 
         def build(learning_rate: Any) -> Any:
-            if self.optimizer != "adamw":
-                return getattr(optim, self.optimizer)(learning_rate)
-            return optim.adamw(learning_rate, weight_decay=0.01, mask=_matrices)
+            match self.optimizer:
+                case "adamw":
+                    return optim.adamw(learning_rate, weight_decay=_DECAY, mask=_matrices)
+                case "muon":
+                    return _muon(learning_rate, model)
+                case "adafactor":  # Steps in proportion to a weight would leave LoRA's zeros.
+                    return optax.adafactor(learning_rate, multiply_by_parameter_scale=False)
+            return getattr(optim, self.optimizer)(learning_rate)
 
         return optax.inject_hyperparams(build)(schedule)
+
+
+def _muon(learning_rate: Any, model: nnx.Module) -> optax.GradientTransformation:
+    """For the hidden linear layers, their adapters and each expert. The rest takes Adam."""
+    hidden = set(chosen_layers(model, linear_layers(model), None, "--optimizer muon"))
+    for path, module in nnx.iter_modules(model):
+        if isinstance(module, MixtureOfExperts):
+            hidden.add(".".join(map(str, (*path, "experts"))))
+
+    def axes(weights: dict[str, Any]) -> dict[str, Any]:
+        # optax also calls this with stand-ins, which have no axes, for the weights that take Adam.
+        matrices = {name for name, weight in weights.items() if getattr(weight, "ndim", 0) > 1}
+        chosen = {name for name in matrices if name.rpartition(".")[0] in hidden}
+        last_two = optax.contrib.MuonDimensionNumbers(-2, -1)
+        return {name: last_two if name in chosen else None for name in weights}
+
+    # At this scale its steps are as long as AdamW's, so one rate serves both (Liu et al., 2025).
+    return optax.contrib.muon(
+        learning_rate, weight_decay=_DECAY, muon_weight_dimension_numbers=axes, consistent_rms=0.2
+    )
 
 
 def _matrices(weights: dict[str, Any]) -> dict[str, bool]:

@@ -4,9 +4,11 @@
     metrics.jsonl    one record for each step
     loss.png
     checkpoints/N/   the trained weights, the model's state and the optimiser's after step N
+    tensorboard/     the records again, if they were asked for there
 
-Version 2 adds checksums to each checkpoint, and to run.json the hub's commits, the adapters' alphas
-and the template's date. A run of version 1 becomes one of version 2 with its next checkpoint.
+Version 2 adds checksums to each checkpoint, and to run.json the hub's commits, the adapters'
+alphas, the template's date and the step of a best checkpoint that is kept beside the latest. A run
+of version 1 becomes one of version 2 with its next checkpoint.
 """
 
 import json
@@ -23,6 +25,7 @@ from brojax.training._records import Record
 
 FORMAT_VERSION = 2
 RUN, METRICS, PLOT, CHECKPOINTS = "run.json", "metrics.jsonl", "loss.png", "checkpoints"
+TENSORBOARD = "tensorboard"
 
 _CHECKPOINT = re.compile(r"[1-9][0-9]*(\.tmp)?(\.orbax-checkpoint-tmp.*)?")
 
@@ -42,6 +45,11 @@ class Found(NamedTuple):
     def date(self) -> str | None:
         """When the rows were put into a chat template that writes the date."""
         return self.began.get("date")
+
+    @property
+    def best(self) -> int:
+        """The step of the checkpoint that is kept as the best, or 0."""
+        return self.began.get("best", 0)
 
 
 NO_RUN = Found(0, {})
@@ -80,6 +88,8 @@ def find_run(path: Path, *, resume: bool) -> Found:
         return NO_RUN
     if "date" not in began:  # Version 1 wrote run.json just after it had read the rows.
         began["date"] = datetime.fromtimestamp((path / RUN).stat().st_mtime).isoformat()
+    if not (type(best := began.get("best")) is int and checkpoint_of(path, best).is_dir()):
+        began.pop("best", None)  # Its owner may delete it, to make room.
     return Found(step, began)
 
 
@@ -94,6 +104,10 @@ def require_absent(path: Path, names: Iterable[str]) -> None:
 
 def latest_step(path: Path) -> int:
     return max((int(x.name) for x in checkpoints_in(path) if x.name.isdecimal()), default=0)
+
+
+def checkpoint_of(path: Path, step: int) -> Path:
+    return path / CHECKPOINTS / str(step)
 
 
 def checkpoints_in(path: Path) -> list[Path]:

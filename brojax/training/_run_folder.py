@@ -6,7 +6,6 @@ writes its part of a checkpoint, and the first all the rest.
 
 import contextlib
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -16,27 +15,27 @@ from typing import Any
 import filelock
 import jax
 
-from brojax._disk import lack_of_room
 from brojax.checkpoint._atomic import flush, replacing_file
-from brojax.sharding._hosts import OtherHostError, from_each, is_first, together
-from brojax.training._batches import as_numbers, from_numbers, is_key
-from brojax.training._checkpoints import read_checkpoint, write_checkpoint
-from brojax.training._identity import Identity, difference, named_leaves, remember
-from brojax.training._objective import values
+from brojax.sharding._hosts import from_each, is_first, together
+from brojax.training._checkpoints import reason_for, write_checkpoint
+from brojax.training._checksums import CHECKSUMS, write_checksums
+from brojax.training._identity import Identity, difference, remember
 from brojax.training._progress import plot
 from brojax.training._records import Record
 from brojax.training._run_files import (
-    CHECKPOINTS,
     FORMAT_VERSION,
     METRICS,
     PLOT,
     RUN,
+    Found,
     as_line,
+    checkpoint_of,
     checkpoints_in,
     find_run,
     latest_step,
     read_metrics,
 )
+from brojax.training._snapshots import restore_all, restore_model, stored_arrays
 from brojax.training._step import Learner
 
 _LOCK = ".brojax.lock"
@@ -48,6 +47,10 @@ class RunFolder:
     def __init__(self, path: Path, *, resume: bool) -> None:
         self.path = path
         self.step, self._began = find_run(path, resume=resume)
+
+    @property
+    def best(self) -> int:
+        return Found(self.step, self._began).best
 
     def begin(
         self,
@@ -62,7 +65,7 @@ class RunFolder:
         described = {"format_version": FORMAT_VERSION} | identity
         if self.step:
             self._require_the_same(identity, learner.model, steps, accept_new_data)
-            self._restore(learner)
+            restore_all(learner, self.path, Found(self.step, self._began))
             if self._began["data"] != identity["data"]:
                 note(f"the data has changed; from step {self.step + 1} it is read as it is now")
             described |= self._began | {name: identity[name] for name in ("data", "date")}
@@ -84,12 +87,26 @@ class RunFolder:
 
     def save(self, learner: Learner, records: list[Record]) -> None:
         """The earlier checkpoint goes only once the new one is whole."""
-        self._write_checkpoint(records[-1]["step"], _arrays(_snapshot(learner)))
+        self._write_checkpoint(records[-1]["step"], stored_arrays(learner))
         with together():
             self._describe(self._began | {"format_version": FORMAT_VERSION})
             if is_first():
                 with _naming(self.path / PLOT), replacing_file(self.path / PLOT) as partial:
                     plot(records, partial)
+
+    def keep(self, step: int) -> None:
+        """Hold this checkpoint as the best, in place of any other."""
+        if step == self.best:
+            return
+        if not (checkpoint_of(self.path, step) / CHECKSUMS).exists():  # Version 1 wrote none.
+            write_checksums(checkpoint_of(self.path, step))
+        with together():
+            self._describe(self._began | {"best": step})
+            self._remove_other_checkpoints()
+
+    def restore_best(self, learner: Learner) -> None:
+        learner.optimizer_state = None  # To make room.
+        restore_model(learner, self.path, Found(self.best, self._began))
 
     def _require_the_same(self, now: Identity, model: Any, steps: int, new_data: bool) -> None:
         refusal = f"cannot resume: the run in {self.path} began with"
@@ -127,54 +144,21 @@ class RunFolder:
             with together():
                 if is_first():
                     flush(self.path / METRICS)
-            write_checkpoint(self._checkpoint(step), arrays)
+            write_checkpoint(checkpoint_of(self.path, step), arrays)
             self.step = step
         except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError.
             kept = f"; that of step {self.step} is whole" if self.step else ""
             raise OSError(
                 f"could not save the checkpoint of step {step} in {self.path} "
-                f"({_reason(error)}){kept}"
+                f"({reason_for(error)}){kept}"
             ) from error
         finally:
             self.step = max(self.step, latest_step(self.path))
             self._remove_other_checkpoints()
 
-    def _restore(self, learner: Learner) -> None:
-        snapshot, folder = _snapshot(learner), self._checkpoint(self.step)
-        wanted = {
-            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
-            for name, array in _arrays(snapshot).items()
-        }
-        # Restoring would otherwise hold the optimiser's state twice.
-        for array in jax.tree.leaves(learner.optimizer_state):
-            if array.size and not is_key(array):
-                array.delete()
-        try:
-            summed = self._began["format_version"] > 1
-            stored = read_checkpoint(folder, wanted, needs_checksums=summed)
-        except (MemoryError, PermissionError, OtherHostError, jax.errors.JaxRuntimeError):
-            raise  # These are no fault of the files.
-        except Exception as error:  # Orbax raises the base class for a file that it cannot read.
-            if "out of memory" in str(error).lower():
-                raise
-            raise OSError(
-                f"{folder} is damaged ({_reason(error)}); put a sound copy in its place, or start "
-                "again in another folder"
-            ) from error
-        leaves = [
-            from_numbers(stored[name], old) if name in stored else old
-            for name, old in named_leaves(snapshot).items()
-        ]
-        snapshot = jax.tree.unflatten(jax.tree.structure(snapshot), leaves)
-        learner.assign(snapshot["model"])
-        learner.optimizer_state = snapshot["optimizer"]
-
-    def _checkpoint(self, step: int) -> Path:
-        return self.path / CHECKPOINTS / str(step)
-
     def _remove_other_checkpoints(self) -> None:
         for path in checkpoints_in(self.path) if is_first() else ():
-            if path.name != str(self.step):
+            if path.name not in (str(self.step), str(self.best)):
                 shutil.rmtree(path, ignore_errors=True)
 
 
@@ -222,12 +206,6 @@ def _naming(file: Path) -> Iterator[None]:
         raise
 
 
-def _reason(error: Exception) -> str:
-    """Orbax's store puts the cause after a chain of what it was doing, and before its details."""
-    text = re.split(r" \[[a-zA-Z]|\n", str(error))[0]
-    return lack_of_room(error) or re.sub(r"^[A-Z_]+:.*: ", "", text)
-
-
 def _require_shared(path: Path) -> None:
     """On disks of their own, the hosts would each hold a useless part of a checkpoint."""
     mark = path / f".mark-{from_each(secrets.randbits(31))[0]}"
@@ -242,11 +220,3 @@ def _require_shared(path: Path) -> None:
             f"host {seen.index(0)} does not see what host 0 writes in {path}; a run needs a folder "
             "that all hosts share"
         )
-
-
-def _snapshot(learner: Learner) -> dict[str, Any]:
-    return {"model": values(learner.trained | learner.state), "optimizer": learner.optimizer_state}
-
-
-def _arrays(snapshot: dict[str, Any]) -> dict[str, jax.Array]:
-    return {name: as_numbers(leaf) for name, leaf in named_leaves(snapshot).items() if leaf.size}

@@ -51,6 +51,7 @@ def test_a_run_leaves_a_model_and_is_not_overwritten(inputs, tmp_path, capsys):
 
 def test_lora_on_a_mesh_leaves_the_merged_model_and_its_adapter(inputs, tmp_path):
     out, options = tmp_path / "out", "--lora-rank 2 --mesh fsdp=2 --remat --eval-fraction 0"
+    options += " --optimizer adafactor"
     assert finetune(*inputs, out, options) is None
     assert records(out)[-1]["loss"] < records(out)[0]["loss"]
     base, merged = arrays(model := brojax.load(inputs[0])), arrays(brojax.load(out))
@@ -58,6 +59,27 @@ def test_lora_on_a_mesh_leaves_the_merged_model_and_its_adapter(inputs, tmp_path
     merge_lora(model)
     assert_close(merged, arrays(model))
     assert changed(inputs[0], out) == {name for name in base if name.endswith("_proj.kernel")}
+
+    before = contents(out)
+    assert "choose another --export" in finetune(*inputs, out, options, "--export", inputs[0])
+    assert finetune(*inputs, out, options, "--export", tmp_path / "copy") is None
+    assert_same_bits(arrays(brojax.load(tmp_path / "copy")), merged)
+    assert (tmp_path / "copy/adapter/adapter_config.json").exists()
+    assert contents(out) == before
+
+
+def test_the_best_model_is_saved_from_a_run_that_stops_early(inputs, tmp_path):
+    out, options = tmp_path / "out", "--lr 0.3 --save-every 1 --keep-best --patience 1"
+    assert finetune(*inputs, out, options, "--tensorboard") is None
+    losses = [record["eval_loss"] for record in records(out)[1:]]
+    assert len(losses) < 10
+    assert losses[-1] > losses[-2] == min(losses)
+    assert list(out.glob("tensorboard/events.*"))
+    saved, latest = arrays(brojax.load(out)), brojax.load(inputs[0])
+    assert brojax.restore(latest, out) == len(losses)
+    assert not np.array_equal(saved["model.norm.scale"], latest.model.norm.scale[...])
+    assert brojax.restore(latest, out, best=True) == len(losses) - 1
+    assert_same_bits(arrays(latest), saved)
 
 
 @pytest.mark.slow
@@ -103,6 +125,8 @@ def test_sam_trains_adapters_in_its_encoder(tmp_path):
         ("--adapter .", "has no adapter_config.json"),
         ("--revision main", "only a hub id can have a revision"),
         ("--accept-new-data", "needs --resume"),
+        ("--keep-best --eval-fraction 0", "--keep-best needs held-out rows"),
+        ("--export elsewhere", "holds no checkpoint of a run"),
     ],
 )
 def test_mistakes_stop_the_run_before_it_writes(inputs, tmp_path, options, message):

@@ -12,19 +12,9 @@ import brojax
 from brojax.optim import adam, sgd
 from tests.support import assert_close, compilations
 from tests.tiny import tiny_model, token_ids
-from tests.training.toy import Net, arrays, assert_same_bits, batch, warmed_adam
+from tests.training.toy import Net, Point, arrays, assert_same_bits, batch, slope, warmed_adam
 
 train = functools.partial(brojax.train, progress=False)
-
-
-class Point(nnx.Module):
-    def __init__(self, dtype=np.float32):
-        self.at = nnx.Param(jnp.asarray(np.zeros(2, dtype)))
-
-
-def slope(model, batch):
-    """The gradient is the batch."""
-    return (model.at[...] * batch).sum()
 
 
 def text_batch(rows=2, seed=0):
@@ -56,6 +46,10 @@ def test_a_module_learns_and_leaves_records(tmp_path, capsys):
     assert not np.array_equal(start, model.first.kernel[...])  # And the old array still lives.
     assert model.dropout.rngs.count[...] == 40
     assert model.norm.mean[...].any()
+    before, evaluated = arrays(model), brojax.evaluate(model, iter(held_out))
+    assert evaluated == {"loss": records[-1]["eval_loss"]}
+    assert_same_bits(arrays(model), before)
+    assert not model.dropout.deterministic
     model.eval()
     expected = np.mean([jax.jit(Net.loss)(model, **b) for b in held_out])
     assert records[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
@@ -152,6 +146,26 @@ def test_only_the_chosen_weights_train_and_have_optimizer_state():
     assert changed == {"last.kernel", "last.bias", "norm.mean", "norm.var", "dropout.rngs.count"}
 
 
+def test_a_frozen_batch_norm_that_is_in_evaluation_mode_stays_so():
+    class Probe(nnx.Module):
+        def __init__(self):
+            def norms():
+                bare = nnx.BatchNorm(2, use_scale=False, use_bias=False, rngs=nnx.Rngs(0))
+                return nnx.Sequential(brojax.nn.BatchNorm(2, rngs=nnx.Rngs(0)), bare)
+
+            self.backbone, self.head = norms(), norms()
+
+    model, rows = Probe(), np.float32([[1, 2], [3, 6]])
+    model.eval()
+    options = {"loss_fn": lambda m, x: m.head(m.backbone(x)).sum(), "optimizer": sgd(0.1)}
+    before = arrays(model)
+    train(model, [rows], steps=1, trainable=nnx.PathContains("head"), **options)
+    moved = {name for name, value in arrays(model).items() if (value != before[name]).any()}
+    assert {name for name in moved if name.endswith(("mean", "var"))} == {
+        f"head.layers.{i}.{statistic}" for i in (0, 1) for statistic in ("mean", "var")
+    }
+
+
 @pytest.mark.parametrize("kind", ["list", "function", "iterable", "generator"])
 def test_each_kind_of_data_is_read_in_order(kind):
     rows = [np.float32([1, 0]), np.float32([2, 0])]
@@ -177,6 +191,19 @@ def test_each_kind_of_data_is_read_in_order(kind):
         ({"resume": True}, "out is None"),
         ({"eval_every": 1}, "eval_data is None"),
         ({"eval_data": []}, "no target"),
+        ({"eval_data": batch}, "eval_data is a function"),
+        ({"keep_best": True}, "keep_best needs out"),
+        ({"tensorboard": True}, "tensorboard needs out"),
+        ({"patience": 2}, "patience needs eval_every"),
+        ({"patience": 0}, "patience is 0"),
+        ({"monitor": "accuracy"}, "it needs a held-out field"),
+        ({"monitor": "eval_accuracy"}, "which way eval_accuracy gets better"),
+        ({"mode": "max"}, "are for keep_best or patience"),
+        ({"loss_fn": lambda *x: (slope(*x), {"step": 1})}, "a metric is named 'step'"),
+        ({"loss_fn": lambda *x: (slope(*x), {"eval_a": 1})}, "a metric is named 'eval_a'"),
+        ({"loss_fn": lambda *x: (slope(*x), {"a": x[1]})}, r"metric a has the shape \(2,\)"),
+        ({"loss_fn": lambda *x: (slope(*x), {"a": "0.5"})}, "metric a has the shape str"),
+        ({"loss_fn": lambda *x: (slope(*x), 1, {"a": 1})}, "Metrics come beside the loss"),
         ({"loss_fn": None}, "has no method loss"),
         ({"loss_fn": lambda model, batch: model.at[...]}, r"has the shape \(2,\)"),
         ({"trainable": nnx.PathContains("typo")}, "no nnx.Param to train"),

@@ -28,6 +28,16 @@ class Net(nnx.Module):
         return jnp.mean((self(x) - y) ** 2)
 
 
+class Point(nnx.Module):
+    def __init__(self):
+        self.at = nnx.Param(jnp.asarray(np.zeros(2, np.float32)))
+
+
+def slope(model, batch):
+    """The gradient is the batch."""
+    return (model.at[...] * batch).sum()
+
+
 def batch(index):
     x = np.random.default_rng(index).standard_normal((8, 4), np.float32)
     return {"x": x, "y": x[:, 0] - x[:, 1]}
