@@ -74,9 +74,9 @@ def main():
     parser.add_argument("--out", type=Path, help="by default runs/finetune_sam")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--toy", action="store_true", help="a few steps on a shrunken image")
+    parser.add_argument("--toy", action="store_true", help="two steps on a shrunken image")
     args = parser.parse_args()
-    steps, image_size = (8, 128) if args.toy else (args.steps, 2 * SIDE)
+    steps, image_size = (2, 128) if args.toy else (args.steps, 2 * SIDE)
     out = args.out or Path("runs/toy" if args.toy else "runs") / "finetune_sam"
     if (out / "model/config.json").exists():
         parser.error(f"{out} holds a model, which would be lost; choose another --out")

@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--toy", action="store_true", help="a few steps, only to check the script")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    steps, sampling_steps = (30, 2) if options.toy else (1500, 30)
+    steps, sampling_steps = (20, 2) if options.toy else (1500, 30)
     data = load_digits()
     images = data.images[..., None].astype(np.float32) / 8 - 1
 

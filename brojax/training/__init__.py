@@ -1,4 +1,4 @@
-"""The train step and loop, and the run folder."""
+"""The train step and loop, evaluation, and the run folder."""
 
 from brojax.training._loop import train
 from brojax.training._objective import evaluate

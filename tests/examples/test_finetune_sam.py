@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import time
@@ -25,8 +26,11 @@ def downloaded(name="facebook/sam-vit-base", retries=4):
 
 
 @pytest.mark.slow
-def test_it_runs_at_toy_size(tmp_path):
+def test_it_learns_at_toy_size(tmp_path):
     command = [sys.executable, SCRIPT, "--toy", "--model", downloaded(), "--out", tmp_path]
-    subprocess.run(command, check=True)
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    click, box = (float(b) - float(a) for a, b in re.findall(r"([\d.]+) -> ([\d.]+)", printed))
+    assert click > 0.03  # The gain in IoU on held-out nuclei.
+    assert box > 0.01
     assert {file.name for file in tmp_path.iterdir()} == {"data", "model", "before_after.png"}
     assert brojax.load(tmp_path / "model").config.vision_config.image_size == 1024
