@@ -17,7 +17,9 @@ from brojax.training._snapshots import restore_model
 from brojax.training._step import Learner
 
 
-def restore(model: nnx.Module, out: Source, *, best: bool = False) -> int:
+def restore(
+    model: nnx.Module, out: Source, *, best: bool = False, mesh: jax.sharding.Mesh | None = None
+) -> int:
     """Give `model` the weights of the latest checkpoint of the run in `out`, and return its step.
 
     The run may be unfinished or still going; nothing in `out` changes. Build the model as it was
@@ -26,6 +28,7 @@ def restore(model: nnx.Module, out: Source, *, best: bool = False) -> int:
 
     Args:
         best: take the checkpoint that `train(keep_best=True)` has kept.
+        mesh: as for `train`.
     """
     path = local_path(out)
     with together():
@@ -38,7 +41,7 @@ def restore(model: nnx.Module, out: Source, *, best: bool = False) -> int:
         raise ValueError(f"{refusal} another model, which had {min(absent)}")
 
     chosen = nnx.filterlib.PathIn(*paths.values())
-    idle: Any = {"loss_fn": lambda *_: 0, "mesh": None, "clip_norm": None, "remat": False}
+    idle: Any = {"loss_fn": lambda *_: 0, "mesh": mesh, "clip_norm": None, "remat": False}
     with Learner(model, optax.identity(), trainable=chosen, **idle) as learner:
         if what := other_model(began, identify(learner, "", None, 1), moved=trained):
             raise ValueError(f"{refusal} {what}")

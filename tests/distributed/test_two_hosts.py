@@ -16,7 +16,8 @@ from tests.models.qwen_vl.support import picture, write_vision_checkpoint
 from tests.support import assert_close
 from tests.tiny import tiny_model
 from tests.tiny_hybrids import QWEN3_NEXT
-from tests.training.toy import Net, arrays, assert_same_bits, batch, warmed_adam
+from tests.training.toy import Net, Point, arrays, assert_same_bits, batch, warmed_adam
+from tests.training.walk import LOSSES, looked_up, walk
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +61,18 @@ def train_on_own_rows():
 def test_hosts_take_whole_batches_or_bring_their_own_rows(on_each_host):
     expected = train_net()
     assert_close(on_each_host(train_net) + on_each_host(train_on_own_rows), [expected] * 4)
+
+
+def stop_early(out):
+    records, ended_at = walk(out, keep_best=True, patience=1, mesh=the_mesh(), tensorboard=True)
+    step = brojax.restore(model := Point(), out, mesh=the_mesh())
+    score = brojax.evaluate(model, [LOSSES], loss_fn=looked_up)["score"]
+    return len(records), ended_at, step, score
+
+
+def test_hosts_stop_early_together_and_restore_a_model(on_each_host, tmp_path):
+    assert on_each_host(stop_early, tmp_path) == [(4, 2, 3, 4)] * 2
+    assert len(list(tmp_path.glob("tensorboard/*"))) == 1
 
 
 def copy_model(source, target):

@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -13,21 +12,7 @@ import brojax
 from tests.training.resuming import contents, run, untimed, written
 from tests.training.test_run_folder import as_version_1
 from tests.training.toy import Net, Point, arrays, assert_same_bits, batch
-
-# After step n the weight is n, and its held-out loss is the nth of these.
-LOSSES = np.float32([0, 5, 3, 4, 2, np.nan, 2, 6, 1, 7])
-
-
-def looked_up(model, losses):
-    steps = model.at[0]
-    held_out = losses[steps.astype(int)]
-    return held_out - steps + jax.lax.stop_gradient(steps), {"score": held_out}
-
-
-def walk(out, steps=9, **options):
-    options = {"optimizer": brojax.optim.sgd(1.0), "eval_data": [LOSSES], "eval_every": 1} | options
-    records = run(model := Point(), out, steps, [np.zeros(10, "f")], loss_fn=looked_up, **options)
-    return records, model.at[0]
+from tests.training.walk import walk
 
 
 def kept(out):
