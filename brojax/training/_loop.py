@@ -159,7 +159,7 @@ def train(
         done = run.step if run else 0
         stack.enter_context(learner)
         display, records = Display(done, steps, shown=progress), []
-        writers = [run.record] if run else []
+        writers: list[Callable[[Record], None]] = [run.record] if run else []
         if run:
             identity = identify(learner, batches.fingerprint(), date_of(data), accumulate)
             records = run.begin(

@@ -64,7 +64,7 @@ class Objective:
             with self.placement.active():
                 terms.append(self._held_out(given, batch))
         measured = means(terms := jax.device_get(terms))
-        if not any(batch.count for batch in terms):
+        if not any(batch.weight for batch in terms):
             raise ValueError("the held-out batches hold no target to take a loss on")
         return measured
 

@@ -169,7 +169,7 @@ class Learner(Objective):
             return terms.total, (terms, changed)
 
         gradients, (terms, changed) = jax.grad(loss, has_aux=True)(weights)
-        new = Sums(terms.total, terms.count, size_of(batch), jax.tree.map(jnp.conj, gradients))
+        new = Sums(terms.total, terms.weight, size_of(batch), jax.tree.map(jnp.conj, gradients))
         new = new if sums is None else jax.tree.map(jnp.add, sums, new)
         return self.placement.constrain((new, changed, terms))
 

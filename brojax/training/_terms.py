@@ -18,7 +18,7 @@ class Terms(NamedTuple):
     """Of one batch."""
 
     total: Scalar
-    count: Scalar
+    weight: Scalar  # The count that the loss came with.
     metrics: dict[str, tuple[Scalar, Scalar]] | None  # Sums and counts, if it gave a dict.
 
 
@@ -76,5 +76,5 @@ def _shape(leaf: Any) -> Any:
 
 def _may_hold_a_metric(terms: Terms) -> bool:
     """As `(loss, accuracy)` does, which would train on their quotient."""
-    total, count = float(terms.total), float(terms.count)
+    total, count = float(terms.total), float(terms.weight)
     return terms.metrics is None and (count < 0 or count % 1 > 0 or (count == 0 and abs(total) > 0))
