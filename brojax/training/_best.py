@@ -19,6 +19,7 @@ class Ranking:
     monitor: str
     mode: str | None
     patience: int | None
+    eval_every: int | None
 
     def __post_init__(self) -> None:
         check = Checks("train")
@@ -34,6 +35,9 @@ class Ranking:
             f"is {self.mode!r}",
             f'to be "min" or "max", to say which way {self.monitor} gets better',
         )
+
+    def __str__(self) -> str:
+        return f"the {self.mode or 'min'} of {self.monitor}"
 
     def require_in(self, record: Record) -> None:
         known = ", ".join(filter(is_held_out, record))
@@ -53,10 +57,11 @@ class Ranking:
         return min(scores, default=(0, 0))[1]
 
     def is_out_of_patience(self, records: Sequence[Record]) -> bool:
-        if self.patience is None:
+        if self.patience is None or self.eval_every is None:
             return False
-        best = self.best(records)
-        return sum(record["step"] > best for record in self._evaluated(records)) >= self.patience
+        best, steps = self.best(records), (record["step"] for record in self._evaluated(records))
+        # A run that was made longer also holds an evaluation at its former end.
+        return sum(step > best and step % self.eval_every == 0 for step in steps) >= self.patience
 
     def _evaluated(self, records: Sequence[Record]) -> list[Record]:
         """Step 0 has no checkpoint, so it does not compete."""

@@ -26,12 +26,13 @@ from brojax.checkpoint._folder import (
 )
 from brojax.models._registry import entry_for
 from brojax.sharding._hosts import together
+from brojax.training._batches import Batches
 from brojax.training._divergence import require_learning
 from brojax.training._recipe import Recipe
 from brojax.training._records import Record
 from brojax.training._rehearsal import Rehearsal
 from brojax.training._restore import saved_step
-from brojax.training._run_files import NO_RUN, Found, find_run, require_absent
+from brojax.training._run_files import CHECKPOINTS, NO_RUN, Found, find_run, require_absent
 from brojax.training._run_folder import opened
 from brojax.training._sources import pin
 from brojax.training._step import Learner
@@ -70,6 +71,11 @@ class Job:
         kind = (entry and entry.part("task")) or TextTask
         self.task: Task = kind(recipe, outline, self.base, self.adapter, run.date)
         self.steps = recipe.steps_for(self.task.batches)
+        if self.steps <= recipe.save_every and not recipe.export:
+            recipe.refuse(
+                ["keep_best", "patience"],
+                f"needs --save-every below the run's {self.steps} steps, since it evaluates then",
+            )
         self.optimizer = recipe.build_optimizer(self.steps, outline)
 
     def notes(self) -> list[str]:
@@ -113,7 +119,7 @@ class Job:
         self._adapt(model)
         with contextlib.ExitStack() as stack:
             if recipe.export:
-                brojax.restore(model, out, best=recipe.keep_best)
+                self._restore(model, out)
                 out = recipe.export
             else:
                 self._train(model, out)
@@ -159,6 +165,17 @@ class Job:
         remat = self.task.remat if recipe.remat is None else recipe.remat
         options = {"mesh": recipe.mesh, "accumulate": recipe.accumulate, "remat": remat}
         return self.task.arguments(model) | options
+
+    def _restore(self, model: Any, out: Path) -> None:
+        """The rows' tokens show whether the tokenizer and the template are those of the run."""
+        began = saved_step(out, best=False).began
+        rows = Batches(self._arguments(model)["data"]).fingerprint()
+        if rows != began["data"] and not self.recipe.accept_new_data:
+            raise ValueError(
+                f"cannot export: the run in {out} began with other data, batches, tokens or chat "
+                "template; repeat its own options, or add --accept-new-data"
+            )
+        brojax.restore(model, out, best=self.recipe.keep_best)
 
     def _train(self, model: Any, out: Path) -> None:
         recipe, task = self.recipe, self._arguments(model)
@@ -219,6 +236,11 @@ def _check_adapter(folder: Path) -> None:
 def _claim(out: Path, recipe: Recipe) -> Found:
     if recipe.export:
         run = saved_step(out, best=recipe.keep_best)
+        folder = recipe.export.resolve()
+        if folder == out.resolve() or folder.is_relative_to((out / CHECKPOINTS).resolve()):
+            raise ValueError(f"--export {recipe.export} is the run's own; choose another folder")
+        if folder.is_file():
+            raise NotADirectoryError(f"--export needs a folder, and {recipe.export} is a file")
         _require_room(recipe.export, "--export", recipe)
         return run
     run = find_run(out, resume=recipe.resume)

@@ -125,7 +125,7 @@ def train(
         "patience": patience,
     }
     _check(counts, clip_norm)
-    ranking, ranks = Ranking(monitor, mode, patience), bool(keep_best or patience)
+    ranking, ranks = Ranking(monitor, mode, patience, eval_every), bool(keep_best or patience)
     for_a_folder = {"resume": resume, "save_every": save_every, "keep_best": keep_best}
     _require("out", out, for_a_folder | {"tensorboard": tensorboard})
     _require("eval_data", eval_data, {"eval_every": eval_every})
@@ -165,8 +165,10 @@ def train(
             records = run.begin(
                 learner, identity, steps=steps, accept_new_data=accept_new_data, note=display.note
             )
+            if ranks and (evaluated := [record for record in records if LOSS in record]):
+                ranking.require_in(evaluated[-1])
             if keep_best:  # A kill may have come between a checkpoint and its ranking.
-                run.keep(ranking.best(records, among=(run.best, done)) or run.best)
+                run.keep(ranking.best(records, among=(run.best, done)) or run.best, str(ranking))
             with together():
                 if tensorboard and is_first():
                     events = event_writer(run.path / TENSORBOARD, records)
@@ -224,7 +226,7 @@ def train(
             if run and saving:
                 run.save(learner, records)
                 if is_best:
-                    run.keep(step)
+                    run.keep(step, str(ranking))
             if stopping:
                 saved = f", saved in {out}" if run and saving else ""
                 display.note(f"stopped after step {step}{saved}")
@@ -233,12 +235,22 @@ def train(
                 break
         if ended and progress:
             display.note(f"stopped early: {monitor} was no better in {patience} evaluations")
-        if run and keep_best and run.best:
-            if run.best != run.step:
+        if run and keep_best:
+            if run.best not in (0, run.step):
                 run.restore_best(learner)
-            if progress:
-                display.note(f"the model has the weights of step {run.best}, the best by {monitor}")
+            best = ranking.best(records)
+            if progress or not best or best != run.best:
+                display.note(_ending(run.best or run.step, best, monitor))
     return records
+
+
+def _ending(kept: int, best: int, monitor: str) -> str:
+    held = f"the model has the weights of step {kept}"
+    if not best:
+        return f"{held}; {monitor} was never finite, so none is the best"
+    if best != kept:
+        return f"{held}; step {best} was better by {monitor}, but its checkpoint was not kept"
+    return f"{held}, the best by {monitor}"
 
 
 def _steps(

@@ -16,6 +16,8 @@ from brojax.training._records import HELD_OUT, Record, is_held_out, is_metric, n
 
 _SECONDS_BETWEEN_LINES = 20
 
+_MOST_PANELS = 9  # The plot is drawn again at each checkpoint.
+
 
 class Display:
     """A bar on a terminal, and a line now and then in a log file. Both go to standard error."""
@@ -83,7 +85,7 @@ class Display:
 
 
 def plot(records: Sequence[Record], file: Path) -> None:
-    """A panel for the loss, and one below it for each metric."""
+    """A panel for the loss, and one below it for each of the first few metrics."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -92,6 +94,7 @@ def plot(records: Sequence[Record], file: Path) -> None:
         for name, value in numbers_in(record).items():
             curves.setdefault(name, []).append((record["step"], value))
     names = ["loss", *sorted(filter(is_metric, {name.removeprefix(HELD_OUT) for name in curves}))]
+    del names[_MOST_PANELS:]
 
     figure = Figure(figsize=(7, 1.5 + 2.5 * len(names)), layout="constrained")
     panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]

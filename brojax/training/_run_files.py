@@ -7,8 +7,8 @@
     tensorboard/     the records again, if they were asked for there
 
 Version 2 adds checksums to each checkpoint, and to run.json the hub's commits, the adapters'
-alphas, the template's date and the step of a best checkpoint that is kept beside the latest. A run
-of version 1 becomes one of version 2 with its next checkpoint.
+alphas, the template's date and the step and the measure of a best checkpoint that is kept beside
+the latest. A run of version 1 becomes one of version 2 with its next checkpoint.
 """
 
 import json

@@ -94,14 +94,20 @@ class RunFolder:
                 with _naming(self.path / PLOT), replacing_file(self.path / PLOT) as partial:
                     plot(records, partial)
 
-    def keep(self, step: int) -> None:
-        """Hold this checkpoint as the best, in place of any other."""
+    def keep(self, step: int, by: str) -> None:
+        """Hold this checkpoint as the best by some measure, in place of any other."""
+        if self.best and (before := self._began.get("best_by", by)) != by:
+            raise ValueError(
+                f"cannot resume: the run in {self.path} has kept its best checkpoint by {before}, "
+                f"and now by {by}; pass that monitor and mode, or delete "
+                f"{checkpoint_of(self.path, self.best)}"
+            )
         if step == self.best:
             return
         if not (checkpoint_of(self.path, step) / CHECKSUMS).exists():  # Version 1 wrote none.
             write_checksums(checkpoint_of(self.path, step))
         with together():
-            self._describe(self._began | {"best": step})
+            self._describe(self._began | {"best": step, "best_by": by})
             self._remove_other_checkpoints()
 
     def restore_best(self, learner: Learner) -> None:

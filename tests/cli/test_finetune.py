@@ -62,6 +62,9 @@ def test_lora_on_a_mesh_leaves_the_merged_model_and_its_adapter(inputs, tmp_path
 
     before = contents(out)
     assert "choose another --export" in finetune(*inputs, out, options, "--export", inputs[0])
+    assert "the run's own" in finetune(*inputs, out, options, "--export", out / "checkpoints/9")
+    other = f"{options} --seed 5"
+    assert "cannot export" in finetune(*inputs, out, other, "--export", tmp_path / "copy")
     assert finetune(*inputs, out, options, "--export", tmp_path / "copy") is None
     assert_same_bits(arrays(brojax.load(tmp_path / "copy")), merged)
     assert (tmp_path / "copy/adapter/adapter_config.json").exists()
@@ -126,6 +129,7 @@ def test_sam_trains_adapters_in_its_encoder(tmp_path):
         ("--revision main", "only a hub id can have a revision"),
         ("--accept-new-data", "needs --resume"),
         ("--keep-best --eval-fraction 0", "--keep-best needs held-out rows"),
+        ("--patience 2", "--patience needs --save-every below the run's"),
         ("--export elsewhere", "holds no checkpoint of a run"),
     ],
 )

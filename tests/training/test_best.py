@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import brojax
+from brojax.training._best import Ranking
 from tests.training.resuming import contents, run, untimed, written
 from tests.training.test_run_folder import as_version_1
 from tests.training.toy import Net, Point, arrays, assert_same_bits, batch
@@ -43,17 +44,28 @@ def test_a_run_stops_early_and_ends_with_its_best_weights_even_if_it_was_interru
     assert kept(tmp_path) == [8]
 
 
-def test_a_metric_can_rank_the_steps_by_its_maximum(tmp_path):
+def test_a_metric_can_rank_the_steps_by_its_maximum(tmp_path, capsys):
     options = {"monitor": "eval_score", "mode": "max", "keep_best": True}
     with pytest.raises(ValueError, match="one of eval_loss, eval_score"):
         walk(tmp_path, **options | {"monitor": "eval_typo"})
     assert walk(tmp_path, 4, **options)[1] == 1
     assert brojax.restore(model := Point(), tmp_path, best=True) == model.at[0] == 1
+    with pytest.raises(ValueError, match="by the max of eval_score, and now by the min of eval_l"):
+        walk(tmp_path, 4, resume=True, keep_best=True)
+    with pytest.raises(ValueError, match="one of eval_loss, eval_score"):
+        walk(tmp_path, 4, resume=True, **options | {"monitor": "eval_typo"})
 
     shutil.rmtree(tmp_path / "checkpoints/1")
     with pytest.raises(FileNotFoundError, match="no best checkpoint; its latest is of step 4"):
         brojax.restore(Point(), tmp_path, best=True)
     assert walk(tmp_path, 4, resume=True, **options)[1] == 4
+    assert "step 1 was better by eval_score, but its checkpoint was not" in capsys.readouterr().err
+
+
+def test_the_evaluation_at_a_former_end_takes_no_patience():
+    records = [{"step": step, "eval_loss": float(step)} for step in (2, 4, 5, 6)]
+    ranking = Ranking("eval_loss", None, patience=2, eval_every=2)
+    assert [ranking.is_out_of_patience(records[:count]) for count in (3, 4)] == [False, True]
 
 
 def test_a_checkpoint_of_release_1_is_restored_and_can_stay_the_best(out):
