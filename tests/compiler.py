@@ -19,12 +19,12 @@ from tests.pallas.structure import Structure, structures
 # Where sums take half of the registers, ptxas fills the rest with operands that it reads far ahead
 # of their `mma`, and then parks a few addresses.
 _MMA_SPILLS = {
-    **{f"attention_{name}": 96 for name in ("forward", "decode", "dq", "dk", "dv")},
+    **{f"attention_{name}": 96 for name in ("forward", "decode", "dq", "dk", "dv", "dslopes")},
     **{f"delta_rule_{name}": 96 for name in ("forward", "backward", "summary")},
     "delta_rule_gradients": 256,
 }
 # Most cards have room for one set of their tiles only.
-_CRAMPED = {"attention_dbias", "delta_rule_pairs"}
+_CRAMPED = {"attention_dbias", "attention_dslopes", "delta_rule_pairs"}
 
 
 @dataclasses.dataclass(frozen=True)

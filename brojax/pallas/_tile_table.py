@@ -55,7 +55,7 @@ TILES = {
         ("attention_dkv", 64): Tile(64, 2),
         ("attention_dkv", 96): Tile(32, 3),
         ("attention_dkv", 128): Tile(32, 3),
-        ("attention_dkv", 256): Tile(32, 2),
+        ("attention_dkv", 256): Tile(16, 3),
         ("attention_decode", 64): Tile(64, 4),
         ("attention_decode", 96): Tile(64, 3),
         ("attention_decode", 128): Tile(64, 3),
