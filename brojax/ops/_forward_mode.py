@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 def reverse_only(operands: Any) -> Any:
     """The operands as they are. Their tangents can be transposed, but not computed."""
     leaves, structure = jax.tree.flatten(operands)
-    return structure.unflatten(_operands.bind(*leaves, op=_called_op()))
+    return jax.tree.unflatten(structure, _operands.bind(*leaves, op=_called_op()))
 
 
 def _called_op() -> str:

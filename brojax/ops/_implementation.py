@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 import jax
 from jax import lax
@@ -58,6 +58,7 @@ class Backend(NamedTuple):
     forward: Callable[..., Any]
     backward: Any = None  # A function, unless the forward gives the gradients too.
     obstacle: Callable[..., str | None] = lambda *_: None  # Why it cannot serve these operands.
+    overwrites: bool = False  # Its state, through a ref, which JAX lowers in no `custom_jvp`.
 
 
 def late(family: Any, name: str, *, unused: str = "") -> Callable[..., Any]:
@@ -91,8 +92,16 @@ class Choice:
         chosen = xla
         if self.kernels:
             chosen = functools.partial(self._on_kernels, function_of(self.kernels), xla)
+            if self.kernels.overwrites:
+                return chosen(*differentiated_as(self._refuse_tangents, lambda *x: x)(*operands))
         # For second derivatives. JAX can differentiate no kernel, and reverse no `while_loop`.
         return differentiated_as(xla, chosen)(*operands)
+
+    def _refuse_tangents(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.op}: the kernel for decoding has no second derivative; call it inside "
+            '`with brojax.ops.use_implementation("autodiff"):`'
+        )
 
     def _on_kernels(
         self, pallas: Callable[..., Any], xla: Callable[..., Any], *operands: Any

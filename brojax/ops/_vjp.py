@@ -103,7 +103,7 @@ straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), t
 
 
 def recomputed(step: Callable[..., Any]) -> Callable[..., Any]:
-    """A step of a forward's `scan`, of which JAX's own backward is to save only the inputs."""
+    """A step of a forward's loop, of which JAX's own backward is to save only the inputs."""
     return jax.checkpoint(step, prevent_cse=False) if is_autodiff() else step
 
 

@@ -151,3 +151,14 @@ def test_two_cards_exchange_nothing():
     )
     assert {kernel.name for kernel in compiled.kernels} == CHUNKED
     assert not compiled.collectives
+
+
+@pytest.mark.kernel
+def test_a_second_derivative_of_the_step_names_the_cure():
+    def first(q, *others):
+        return jax.grad(lambda q: step(q, *others)[0].astype(float).sum())(q).astype(float).sum()
+
+    with pytest.raises(
+        TypeError, match=r"gated_delta_rule_step: .* no second derivative.*autodiff"
+    ):
+        gates.lower(jax.grad(first), *shapes(1, 16))

@@ -22,7 +22,7 @@ from brojax.ops import _cpu
 from brojax.ops._attention import _tiles
 from brojax.ops._attention._dropout import dropped
 from brojax.ops._attention._tiles import Tile
-from brojax.ops._vjp import is_autodiff, sum_to_shape
+from brojax.ops._vjp import is_autodiff, recomputed, sum_to_shape
 from brojax.sharding import vary_like
 
 Carry = TypeVar("Carry")
@@ -78,7 +78,7 @@ def forward(
 
     def complete(tile: Tile, results: Attended) -> Attended:
         sums = _empty_sums((*(tile.ranges[axis][1] for axis in "BHT"), size))
-        parts = _recomputed(lambda: finished(*attend(tile, sums)))()
+        parts = recomputed(lambda: finished(*attend(tile, sums)))()
         return jax.tree.map(
             lambda x, part: tile.write(x, _QUERIES if x.ndim == 4 else "B H T", part),
             results,
@@ -91,11 +91,6 @@ def forward(
     lse = jnp.zeros((batch, heads, queries), jnp.float32)
     out = jnp.zeros((batch, queries, heads, size), q.dtype)
     return walk.over_queries(complete, Attended(out, lse, None if scoring.bias is None else lse))
-
-
-def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Where JAX differentiates the loops, it would otherwise keep every tile's weights."""
-    return jax.checkpoint(function, prevent_cse=False) if is_autodiff() else function
 
 
 def _empty_sums(shape: tuple[int, ...]) -> tuple[Array, Array, Float[Array, "B H T D"]]:
@@ -307,7 +302,7 @@ def _while_at_most(
     """Repeat `index, carry = step(index, carry)` while the index is at most `highest`."""
     if not is_autodiff():
         return lax.while_loop(lambda x: x[0] <= highest, lambda x: step(*x), start)[1]
-    one_round = _recomputed(lambda _, x: lax.cond(x[0] <= highest, step, lambda *x: x, *x))
+    one_round = recomputed(lambda _, x: lax.cond(x[0] <= highest, step, lambda *x: x, *x))
     return lax.fori_loop(0, most_rounds, one_round, start)[1]
 
 

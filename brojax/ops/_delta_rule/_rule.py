@@ -19,7 +19,7 @@ _CHUNKED = (
     Backend(_xla.forward, _xla.backward),
 )
 _STEPWISE = (
-    Backend(_pallas.recur, _pallas.backward, _pallas.obstacle),
+    Backend(_pallas.recur, _pallas.backward, _pallas.obstacle, overwrites=True),
     Backend(_xla.recur, _xla.backward),
 )
 # Where the batch and the heads are, for `per_shard`.

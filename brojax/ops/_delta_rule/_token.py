@@ -77,5 +77,8 @@ def _backward(operands: Any, g: Any, *, epsilon: float, choice: Choice) -> Any:
     return jax.vjp(functools.partial(_composed, epsilon=epsilon), *operands)[1](g)
 
 
-_BACKENDS = (Backend(late(kernels, "mix_token"), None, _obstacle), Backend(_composed))
+_BACKENDS = (
+    Backend(late(kernels, "mix_token"), None, _obstacle, overwrites=True),
+    Backend(_composed),
+)
 _op = define_op(_forward, _backward)
