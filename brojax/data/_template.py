@@ -95,6 +95,8 @@ class Template:
             )
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"the chat template is not valid Jinja: {error}") from None
+        except RecursionError:
+            raise Refusal("this row, or the chat template, is nested too deeply") from None
         except Exception as error:  # A template is a program, and may fail in any way.
             raise Refusal(f"the chat template refuses this row: {error}") from None
 
