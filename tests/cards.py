@@ -7,7 +7,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from brojax._catalogue import CATALOGUE
 from brojax._target import absent_card, attached_cards
-from brojax.pallas._cards import MMA, acting_as
+from brojax.pallas._cards import GENERATIONS, MMA, acting_as
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -29,8 +29,8 @@ def with_mma_kernels():
 
 
 def mesh_of_cards(name=None, multiprocessors=132, kind=AxisType.Auto, **axes):
-    """By default of this machine's card, if it has one, and else of H100s."""
-    name = name or next((card.name for card in attached_cards()), H100)
+    """By default of this machine's card, if it has one with kernels, and else of H100s."""
+    name = name or next((x.name for x in attached_cards() if x.generation in GENERATIONS), H100)
     card = AbstractDevice(name, multiprocessors, "gpu")
     kinds = (kind,) * len(axes)
     return AbstractMesh(tuple(axes.values()), tuple(axes), kinds, abstract_device=card)

@@ -39,6 +39,7 @@ def test_only_the_adapters_train_and_they_start_at_no_change():
     add_lora(model, rank=2, rngs=nnx.Rngs(0))
     assert_close(jax.jit(Net.__call__)(model, x), expected, 0)
 
+    model.train()  # Or a batch norm whose weights are frozen would keep its statistics.
     before, adam, seen = arrays(model), brojax.optim.adam(0.1), set()
     optimizer = adam._replace(init=lambda weights: seen.update(weights) or adam.init(weights))
     brojax.train(model, batch, optimizer=optimizer, steps=2, progress=False)

@@ -128,6 +128,7 @@ def test_a_fault_switches_off_its_own_family_however_that_is_asked_for(card, cap
         cli.main(["doctor"])
     assert capsys.readouterr().out.splitlines()[1:] == [
         "sm_90, 78 multiprocessors, 100 KiB of shared memory for a block",
+        "The kernels use wgmma, and tiles that fit 100 KiB.",
         "FAILED nan: error nan",
         "FAILED refused: ptxas failed",
         *["ok     sound: error 0.0016"] * 3,  # That of rounding a cotangent.
