@@ -135,7 +135,7 @@ def test_the_loops_on_mma_spend_little_on_anything_else(monkeypatch, length):
 def test_the_forward_copies_no_large_operand():
     hlo = compiler.compile_for_card(attention.forward, *TRAINING["Qwen3-8B, 1k"][:5]).hlo
     makers = re.findall(r"= bf16\[\S* ([\w-]+)\(", hlo)
-    assert set(makers) == {"parameter", "get-tuple-element"}
+    assert set(makers) - {"get-tuple-element"} == {"parameter"}
 
 
 @pytest.mark.compile

@@ -42,15 +42,15 @@ def toy(x):
         loaded, stored, ready = scratch
         b = index_along("batch")
         _tiles.fetch([(x_ref.at[b, 0], loaded)], ready)
-        plgpu.barrier_wait(ready)
+        _tiles.wait_for_loads(ready)
         stored[...] = 2 * plgpu.layout_cast(loaded[...], TILE)
         total = _tiles.matmul(stored, stored)
         _tiles.fetch([(x_ref.at[b, 1], loaded)], ready)
-        plgpu.barrier_wait(ready)
+        _tiles.wait_for_loads(ready)
         total = _tiles.matmul(stored, loaded, add_to=total, only_copied=True)
         _tiles.store(total + loaded[...].astype(jnp.float32), stored, out_ref.at[b])
 
-    scratch = *[tiled(64, 64, dtype=x.dtype)] * 2, plgpu.Barrier()
+    scratch = *[tiled(64, 64, dtype=x.dtype)] * 2, _tiles.barrier(1)
     out = jax.ShapeDtypeStruct(EXPECTED.shape, x.dtype)
     return launch(body, x, out, scratch, name="toy", grid={"batch": len(x)})
 
