@@ -1,6 +1,6 @@
-"""The head on a backbone: logits, the fused loss, and decoding through a cache."""
+"""The head on a backbone: logits, the fused loss and scores, and decoding through a cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -13,9 +13,11 @@ from brojax import nn
 from brojax._target import target
 from brojax.models._backbone import Backbone
 from brojax.models._settings import Settings
+from brojax.ops import _token_scores
 from brojax.ops._checks import Checks, as_mask
 from brojax.ops._linear_cross_entropy import projected_cross_entropy
 from brojax.ops._losses import IGNORED
+from brojax.ops._token_scores import Head
 
 HEAD = "lm_head"
 
@@ -59,20 +61,54 @@ class LanguageModel(Backbone):
     ) -> tuple[Float[Array, ""], Int[Array, ""]]:
         """The sum of the losses and the number of targets. The logits are never held whole."""
         x, penalty = self._run(input_ids, **batch)
-        targets = labels[:, 1:]
-        if (segment_ids := batch.get("segment_ids")) is not None:
-            targets = jnp.where(segment_ids[:, 1:] == segment_ids[:, :-1], targets, IGNORED)
-        targets = jnp.pad(targets, ((0, 0), (0, 1)), constant_values=IGNORED)
-        if (head := self.lm_head) is None:
-            weight, axes = self.get_input_embeddings().embedding[...], "vc"
-        else:
-            weight, axes = head.kernel[...], "cv"
-            if head.bias is not None:  # It is the weight of one more channel, which holds 1.
-                x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-                weight = jnp.concatenate([weight, head.bias[...][None]])
+        (x, weight, axes), targets = self._head(x), next_targets(labels, batch)
         count = (targets != IGNORED).sum()
         with jax.named_scope("head"):
             return projected_cross_entropy(x, weight, targets, axes) + count * penalty, count
+
+    def log_probs(
+        self,
+        input_ids: Int[Array, "B T"],
+        *,
+        labels: Int[Array, "B T"],
+        temperature: float = 1.0,
+        **batch: Any,
+    ) -> Float[Array, "B T"]:
+        """At t, the float32 `log p(labels[t] | the tokens before t)`, or 0 with no target there.
+
+        A label of -100 is no target, nor is a document's first. The logits are divided by
+        `temperature`, and never held whole.
+        """
+        Checks("log_probs").require(
+            temperature > 0, "temperature", f"is {temperature}", "to be above 0"
+        )
+        head = self._head(self.hidden_states(input_ids, **batch))
+        head = head if temperature == 1 else head._replace(x=head.x / temperature)
+        return _at_labels(_token_scores.log_probs, head, labels=labels, batch=batch)
+
+    def kl_divergence(
+        self,
+        other: "LanguageModel",
+        input_ids: Int[Array, "B T"],
+        *,
+        labels: Int[Array, "B T"],
+        **batch: Any,
+    ) -> Float[Array, "B T"]:
+        """At each target, `KL(self || other)` of the two predictions, and elsewhere 0.
+
+        The models need one vocabulary. Both get gradients, and neither's logits are held whole.
+        """
+        heads = (model._head(model.hidden_states(input_ids, **batch)) for model in (self, other))
+        return _at_labels(_token_scores.kl_divergence, *heads, labels=labels, batch=batch)
+
+    def _head(self, x: Float[Array, "B T C"]) -> Head:
+        if (head := self.lm_head) is None:
+            return Head(x, self.get_input_embeddings().embedding[...], "vc")
+        if head.bias is None:
+            return Head(x, head.kernel[...], "cv")
+        # The bias is the weight of one more channel, which holds 1.
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+        return Head(x, jnp.concatenate([head.kernel[...], head.bias[...][None]]), "cv")
 
     def init_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache, with room for `max_length` tokens in each row, padding included."""
@@ -171,6 +207,22 @@ class LanguageModel(Backbone):
         types = {"dtype": layer.dtype, "param_dtype": layer.embedding.dtype}
         head = nnx.eval_shape(lambda: nn.Linear(*sizes, use_bias=False, **types, rngs=nnx.Rngs(0)))
         self.lm_head = nnx.data(head._named("features", "vocabulary"))
+
+
+def next_targets(labels: Int[Array, "B T"], batch: Mapping[str, Any]) -> Int[Array, "B T"]:
+    """What each token is to predict: the next label, if that is in the same document."""
+    targets = labels[:, 1:]
+    if (segment_ids := batch.get("segment_ids")) is not None:
+        targets = jnp.where(segment_ids[:, 1:] == segment_ids[:, :-1], targets, IGNORED)
+    return jnp.pad(targets, ((0, 0), (0, 1)), constant_values=IGNORED)
+
+
+@jax.named_scope("head")
+def _at_labels(
+    score: Callable[..., Array], *heads: Head, labels: Array, batch: Mapping[str, Any]
+) -> Float[Array, "B T"]:
+    """Each score, moved from the token that predicts to the one that is predicted."""
+    return jnp.pad(score(*heads, next_targets(labels, batch))[:, :-1], ((0, 0), (1, 0)))
 
 
 def _check_extension(cache: Cache, input_ids: Array, attention_mask: Any) -> None:

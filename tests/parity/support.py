@@ -52,14 +52,22 @@ def assert_same_logits_and_gradients(model, reference, arrays, folder):
     """`arrays` hold `attention_mask`. The targets are the real tokens that follow real ones."""
     real = arrays["attention_mask"].astype(bool)
     arrays = arrays | {"labels": np.where(real & np.roll(real, 1, 1), arrays["input_ids"], -100)}
-    expected = reference(**as_torch(arrays))
-    expected.loss.backward()
+    tensors = as_torch(arrays)
+    expected = reference(**tensors)
+    targets = tensors["labels"][:, 1:]
+    picked = expected.logits[:, :-1].log_softmax(-1).gather(2, targets.clamp(0)[..., None])[..., 0]
+    expected_log_probs = torch.nn.functional.pad(picked * (targets != -100), (1, 0))
+    # One gradient serves both, so the two are of one size.
+    weights = np.random.default_rng(0).standard_normal(real.shape, np.float32) / real.sum()
+    (expected.loss + (torch.from_numpy(weights) * expected_log_probs).sum()).backward()
 
-    @jax.jit
-    def run(model, batch):
-        return model(**batch), jax.value_and_grad(lambda model: model.loss(**batch))(model)
+    def both(model, batch):
+        loss, log_probs = model.loss(**batch), model.log_probs(**batch)
+        return loss + (weights * log_probs).sum(), (model(**batch), loss, log_probs)
 
-    logits, (loss, gradients) = run(model, model.prepare(**arrays))
+    run = jax.jit(jax.grad(both, has_aux=True))
+    gradients, (logits, loss, log_probs) = run(model, model.prepare(**arrays))
+    assert_close(log_probs, expected_log_probs.detach().numpy(), 1e-5)
     assert_close(np.asarray(logits)[real], expected.logits.detach().numpy()[real], 1e-5)
     assert_close(loss, expected.loss.item(), 1e-5)
     assert_same_gradients(gradients, reference, folder)
