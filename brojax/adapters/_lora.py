@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from brojax.models._language_model import HEAD, LanguageModel
 from brojax.nn._int8 import Int8Linear
 from brojax.nn._lora import LoRA, LoRAEmbed, LoRALinear
 from brojax.ops._checks import Checks
+
+Model = TypeVar("Model", bound=nnx.Module)
 
 
 def add_lora(
@@ -88,6 +90,17 @@ def merge_lora(model: nnx.Module) -> None:
     release(model)
     if isinstance(model, LanguageModel) and model.lm_head is not None:
         model.config = dataclasses.replace(model.config, tie_word_embeddings=False)
+
+
+def without_adapters(model: Model) -> Model:
+    """A copy of `model` that has no adapters, and holds the same arrays of the other weights.
+
+    It takes no memory, and may be made under `jit`. Weights that have trained in full beside the
+    adapters are as they are now.
+    """
+    bare = nnx.clone(model)
+    replace_layers(bare, {x: x.base for x in adapters_of(bare, "without_adapters").values()})
+    return bare
 
 
 def adapted_weight(layer: Any) -> Any:
