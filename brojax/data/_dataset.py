@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ import numpy as np
 
 from brojax.checkpoint._folder import Source
 from brojax.data._documents import Document, Encoder
-from brojax.data._files import Located, read_rows
+from brojax.data._files import Located, naming, read_rows
+from brojax.data._preferences import is_pair
 from brojax.data._processor import TextProcessor
 from brojax.data._rows import unwrapped
 from brojax.data._share import OwnRows, Shareable
@@ -40,6 +42,7 @@ def load_dataset(
     seed: int = 0,
     eval_fraction: float = 0.0,
     chat: bool = True,
+    preferences: bool | None = None,
 ) -> "Dataset":
     """Read, check, tokenise and pack all rows, and return the batches that `train` takes.
 
@@ -48,35 +51,55 @@ def load_dataset(
     what follows the prompt that `generate` would send, through the token on which it stops. A bad
     row raises `ValueError`, naming its file and line, and `summary` counts all that is left out.
 
+    Rows with `chosen` and `rejected` make pairs: the chosen document, and directly after it in the
+    same packed row the rejected one. A batch then also has `is_chosen`, [B, T].
+
     Args:
         source: a text, JSON or JSON Lines file, a list of files, or any sequence of rows, such as
             a Hugging Face dataset.
         model: the model that will read the batches. Its weights are not used. From now on
             `generate` and `save` use `processor` for it, unless it has one from earlier data.
         seq_len: the tokens in a packed row. A longer text is split, and a conversation is cut.
+            For pairs it may be twice the model's context.
         eval_fraction: the share of the documents that goes to `held_out`, rounded down. Copies of
             a document stay on one side.
         chat: make a prompt and its completion two turns of a conversation, if the model has a chat
             template. Otherwise they are joined as they are.
+        preferences: whether the rows are pairs, which by default they decide. With False, the
+            chosen reply is learnt as an ordinary one.
     """
     config, check = model.config, Checks("load_dataset")
     # A module of the user's may stand for a language model that it holds, by that model's config.
     is_other = isinstance(model, Pretrained) and not isinstance(model, LanguageModel)
     if is_other or not isinstance(config, LanguageModel.Config):
         raise TypeError(f"load_dataset takes a language model, and got a {type(model).__name__}")
+    rows, has_pairs = unwrapped(read_rows(source)), False
+    for first in itertools.islice(rows, 1):
+        with naming(first.place):
+            has_pairs = bool(preferences) or is_pair(first, preferences)
+        rows = itertools.chain([first], rows)
     context = config.context_length
-    needs = f"to be from 2 to the model's context of {context} tokens"
-    check.require(2 <= seq_len <= context, "seq_len", f"is {seq_len}", needs)
+    needs = f"to be from 2 to {'twice ' * has_pairs}the model's context of {context} tokens"
+    check.require(2 <= seq_len <= context * (1 + has_pairs), "seq_len", f"is {seq_len}", needs)
     check.positive("batch_size", batch_size)
     check.require(0 <= seed < 2**32, "seed", f"is {seed}", "to be in [0, 2**32)")
     check.require(0 <= eval_fraction < 1, "eval_fraction", f"is {eval_fraction}", "to be in [0, 1)")
 
     origin = origin_of(model)
     stops = stop_ids(dict(origin.files), config, processor._stop_ids())
-    build = functools.partial(
-        _built, processor, config, stops, (batch_size, seq_len), seed, eval_fraction, chat
+    encoder = functools.partial(
+        Encoder,
+        processor,
+        stop_ids=stops,
+        seq_len=seq_len,
+        context=context,
+        vocab_size=config.vocab_size,
+        chat=chat,
+        preferences=preferences,
+        has_pairs=has_pairs,
     )
-    rows, template = unwrapped(read_rows(source)), Template(processor.tokenizer)
+    build = functools.partial(_built, encoder, config, (batch_size, seq_len), seed, eval_fraction)
+    template = Template(processor.tokenizer)
     data = _Days(build, rows).of(template) if template.clock else build(rows, template)
     most = max(_ANY_BATCH, _MOST_REPEATS * len(data._rows))
     needs = f"to be at most {most}, as the data fills {counted(len(data._rows), 'packed row')}"
@@ -87,33 +110,30 @@ def load_dataset(
 
 
 def _built(
-    processor: TextProcessor,
+    encoder_for: Callable[[Template], Encoder],
     config: Any,
-    stops: list[int],
     shape: tuple[int, int],
     seed: int,
     eval_fraction: float,
-    chat: bool,
     rows: Iterable[Located],
     template: Template,
 ) -> "Dataset":
-    encoder = Encoder(
-        processor, template, stops, seq_len=shape[1], vocab_size=config.vocab_size, chat=chat
-    )
-    groups = list(encoder.groups(rows))
-    # A group of documents, and any other that ends in the same one, stays on one side.
+    encoder = encoder_for(template)
+    groups, has_pairs = list(encoder.groups(rows)), encoder.has_pairs
     digests = [[document.digest() for document in group] for group in groups]
-    distinct = list(dict.fromkeys(group[-1] for group in digests))
+    # Groups that end in the same document stay on one side, and so do pairs with the same prompt.
+    kin = [g[0].prompt().digest() for g in groups] if has_pairs else [d[-1] for d in digests]
+    distinct = list(dict.fromkeys(kin))
     chosen = _shuffled(len(distinct), seed, 0)[: int(eval_fraction * len(distinct))]
     withheld = {distinct[index] for index in chosen}
 
     def dataset(held_out: bool) -> Dataset:
-        own = [i for i, group in enumerate(digests) if (group[-1] in withheld) == held_out]
-        documents = [document for i in own for document in groups[i]]
-        packed = _pack([documents[i] for i in _shuffled(len(documents), seed, 1)], shape[1])
-        content = b"".join(digest for i in own for digest in digests[i])
-        fingerprint = hashlib.sha256(f"{shape[1]} {shape[0]} {seed}".encode() + content)
-        return Dataset(packed, processor, config, shape, seed, fingerprint.hexdigest())
+        own = [i for i, key in enumerate(kin) if (key in withheld) == held_out]
+        units = [groups[i] for i in own] if has_pairs else [[d] for i in own for d in groups[i]]
+        packed = _pack([units[i] for i in _shuffled(len(units), seed, 1)], shape[1])
+        content = b"pairs" * has_pairs + b"".join(digest for i in own for digest in digests[i])
+        fingerprint = hashlib.sha256(f"{shape[1]} {shape[0]} {seed}".encode() + content).hexdigest()
+        return Dataset(packed, encoder.processor, config, shape, seed, fingerprint, has_pairs)
 
     data = dataset(False)
     data.held_out = dataset(True) if withheld else None
@@ -158,10 +178,11 @@ class Dataset(Shareable):
         shape: tuple[int, int],
         seed: int,
         fingerprint: str,
+        has_pairs: bool,
     ) -> None:
         self._rows, self._processor, self._config = rows, processor, config
         self._batch_size, self._seq_len = shape
-        self._seed, self._fingerprint = seed, fingerprint
+        self._seed, self._fingerprint, self._has_pairs = seed, fingerprint, has_pairs
 
     def __len__(self) -> int:
         return -(-len(self._rows) // self._batch_size)
@@ -231,13 +252,15 @@ class Dataset(Shareable):
                 ids[place], segments[place] = document.ids, number
                 labels[place] = np.where(document.is_target, document.ids, IGNORED)
         images = [image for row in rows for document in row for image in document.images]
-        return self._config._prepare(
+        batch = self._config._prepare(
             input_ids=ids,
             labels=labels,
             segment_ids=segments,
             attention_mask=segments >= 0,
             **(self._processor._image_arrays(images) if images else {}),
         )
+        is_chosen = segments % 2 == 0  # Padding is -1.
+        return batch | {"is_chosen": is_chosen} if self._has_pairs else batch
 
     def _size(self) -> str:
         documents = [document for row in self._rows for document in row]
@@ -245,18 +268,19 @@ class Dataset(Shareable):
         targets = sum(int(document.is_target.sum()) for document in documents)
         batches = f"{len(self):,} batch{'es' * (len(self) != 1)}"
         shape = f"{self._batch_size} x {self._seq_len}"
-        return (
-            f"{counted(tokens, 'token')} with {counted(targets, 'target')}, in {batches} of {shape}"
-        )
+        pairs = f"{counted(len(documents) // 2, 'preference pair')} of " * self._has_pairs
+        size = f"{pairs}{counted(tokens, 'token')} with {counted(targets, 'target')}"
+        return f"{size}, in {batches} of {shape}"
 
 
-def _pack(documents: list[Document], seq_len: int) -> list[list[Document]]:
-    """Put each document in the fullest row that has room for it."""
+def _pack(units: list[list[Document]], seq_len: int) -> list[list[Document]]:
+    """Put each document, or each pair, in the fullest row that has room for it."""
     rows: list[list[Document]] = []
     rooms: list[int] = []  # Each amount of room that some row has, sorted.
     with_room: dict[int, list[list[Document]]] = {}
-    for document in documents:
-        at = bisect.bisect_left(rooms, len(document.ids))
+    for unit in units:
+        length = sum(len(document.ids) for document in unit)
+        at = bisect.bisect_left(rooms, length)
         if at == len(rooms):
             row: list[Document] = []
             room = seq_len
@@ -266,8 +290,8 @@ def _pack(documents: list[Document], seq_len: int) -> list[list[Document]]:
             row = with_room[room].pop()
             if not with_room[room]:
                 del rooms[at]
-        row.append(document)
-        room -= len(document.ids)
+        row += unit
+        room -= length
         if not with_room.setdefault(room, []):
             bisect.insort(rooms, room)
         with_room[room].append(row)

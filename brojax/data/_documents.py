@@ -1,6 +1,6 @@
 """Tokenises rows into documents: token ids, which of them are targets, and their images."""
 
-import contextlib
+import bisect
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from brojax.data._files import Located
+from brojax.data._files import Located, naming
 from brojax.data._images import read_image
+from brojax.data._preferences import parse_sides
 from brojax.data._processor import TEXT_ONLY, TextProcessor
 from brojax.data._replies import Replies, Turn
-from brojax.data._rows import Row, parse_row
+from brojax.data._rows import Row
 from brojax.data._summary import Tally, counted
 from brojax.data._template import Template
 from brojax.data._tokens import Tokens
@@ -26,6 +27,19 @@ class Document(NamedTuple):
     ids: Int[np.ndarray, " T"]
     is_target: Bool[np.ndarray, " T"]
     images: tuple[Any, ...] = ()
+    starts: tuple[int, ...] = ()  # Of each image's tokens.
+
+    def until(self, end: int) -> "Document":
+        kept = bisect.bisect_left(self.starts, end)
+        ids, is_target = self.ids[:end].copy(), self.is_target[:end].copy()
+        return Document(ids, is_target, self.images[:kept], self.starts[:kept])
+
+    def within(self, length: int) -> "Document":
+        """What follows the last target affects no loss. So no cut falls inside an image."""
+        return self.until(np.flatnonzero(self.is_target[:length]).max(initial=-1) + 1)
+
+    def prompt(self) -> "Document":
+        return self.until(int(self.is_target.argmax()))
 
     def digest(self) -> bytes:
         digest = hashlib.sha256(self.ids.tobytes() + self.is_target.tobytes())
@@ -51,7 +65,10 @@ class _Rendered(NamedTuple):
 
 
 class Encoder:
-    """Makes documents of at most `seq_len` tokens, each of which ends in a target."""
+    """Makes documents of at most `seq_len` tokens, each of which ends in a target.
+
+    With `has_pairs` they come in pairs, which have at most `seq_len` tokens together.
+    """
 
     def __init__(
         self,
@@ -60,12 +77,16 @@ class Encoder:
         stop_ids: Sequence[int],
         *,
         seq_len: int,
+        context: int,
         vocab_size: int,
         chat: bool,
+        preferences: bool | None,
+        has_pairs: bool,
     ) -> None:
         self.processor, self.template = processor, template
         self.tokens = Tokens(processor.tokenizer)
-        self.seq_len, self.vocab_size = seq_len, vocab_size
+        self.seq_len, self.context, self.vocab_size = seq_len, context, vocab_size
+        self.preferences, self.has_pairs = preferences, has_pairs
         self.templated = chat and bool(template.source)
         self.replies = Replies(
             template,
@@ -74,49 +95,57 @@ class Encoder:
         )
         self.eos = next(iter(self.replies.stops), "")
         self.eos_id = self.replies.stops.get(self.eos)
-        self.tally = Tally()
+        self.tally = Tally(has_pairs)
         self.readable: set[Path] = set()
 
     def groups(self, rows: Iterable[Located]) -> Iterator[list[Document]]:
-        """The documents of each conversation together, and each piece of a text alone."""
-        for items in _batched(map(self._render, rows)):
-            encoded = iter(self.tokens.of([text for item in items for text in item.texts()]))
-            for item in items:
-                is_text = item.is_plain and item.row.prompt is None
-                with _naming(item.place):
-                    if not item.turns:
-                        documents = []
-                    elif is_text:
-                        documents = self._pieces(item.row, next(encoded), item.turns[0].end)
+        """The documents of each conversation or pair together, and each piece of a text alone."""
+        for batch in _batched(map(self._sides, rows)):
+            texts = [text for sides in batch for item in sides for text in item.texts()]
+            encoded = iter(self.tokens.of(texts))
+            for sides in batch:
+                place, row, turns, is_plain = sides[0]
+                is_text = is_plain and row.prompt is None
+                with naming(place):
+                    if is_text:
+                        documents = self._pieces(row, next(encoded), turns[0].end) if turns else []
+                    elif self.has_pairs:
+                        documents = self._paired(sides, encoded)
                     else:
-                        documents = self._fitted(item.row, self._joined(item, encoded))
-                if not (documents or any(n.startswith("left out") for n in item.row.notes)):
-                    item.row.notes.append("left out, having no text or reply to learn")
-                self.tally.add(item.place, item.row, documents)
+                        documents = self._fitted(row, self._joined(sides[0], encoded))
+                    self._require_readable(image for d in documents for image in d.images)
+                if not (documents or _is_left_out(row)):
+                    row.notes.append("left out, having no text or reply to learn")
+                self.tally.add(place, row, documents)
                 yield from ([d] for d in documents) if is_text else filter(None, [documents])
 
-    def _render(self, located: Located) -> _Rendered:
-        with _naming(located.place):
+    def _sides(self, located: Located) -> list[_Rendered]:
+        with naming(located.place):
             sees = self.processor._image_token_id is not None
-            row = parse_row(located, sees=sees)
-            if row.images and not sees:
-                raise ValueError(TEXT_ONLY)
-            questions = (m["content"] for m in row.messages if m["role"] == "user")
-            is_written = bool(row.prompt) and self.template.has_written(next(questions))
-            if is_written and row.messages[0]["role"] == "system":
+            rows = parse_sides(located, self.preferences, sees=sees)
+            if (len(rows) == 2) != self.has_pairs:
+                kinds = ["an ordinary one", "a pair of a chosen and a rejected reply"]
                 raise ValueError(
-                    "the prompt has been through the chat template, so no system message can be "
-                    "added to it; give the question alone, or remove the system message"
+                    f"the row is {kinds[not self.has_pairs]}, and the first row is "
+                    f"{kinds[self.has_pairs]}; put each kind in a file of its own"
                 )
-            is_templated = bool(row.messages) and self.templated and not is_written
-            is_plain = row.text is not None and not is_templated
-            if not row.is_learnt:
-                row.notes.append("left out, being marked as not to be learnt")
-                return _Rendered(located.place, row, [], is_plain)
-            turns = self._plain(row, is_written) if is_plain else self.replies.of_conversation(row)
-            item = _Rendered(located.place, row, list(turns), is_plain)
-            "".join(item.texts()).encode()  # JSON can spell half of a surrogate pair.
-            return item
+            if any(row.images for row in rows) and not sees:
+                raise ValueError(TEXT_ONLY)
+            if _is_left_out(rows[0]):
+                return [_Rendered(located.place, row, [], False) for row in rows]
+            return [self._render(located.place, row) for row in rows]
+
+    def _render(self, place: str, row: Row) -> _Rendered:
+        is_written = row.is_written(self.template)
+        is_templated = row.messages and self.templated and not (is_written or row.is_verbatim)
+        is_plain = row.text is not None and not is_templated
+        if not row.is_learnt:
+            row.notes.append("left out, being marked as not to be learnt")
+            return _Rendered(place, row, [], is_plain)
+        turns = self._plain(row, is_written) if is_plain else self.replies.of_conversation(row)
+        item = _Rendered(place, row, list(turns), is_plain)
+        "".join(item.texts()).encode()  # JSON can spell half of a surrogate pair.
+        return item
 
     def _plain(self, row: Row, is_written: bool) -> Iterator[Turn]:
         row.ignored += row.variables
@@ -200,12 +229,8 @@ class Encoder:
             return Document(ids, is_target)
         repeats = np.ones(len(ids), int)
         repeats[places] = self.processor._image_lengths(images)
-        # Only those that precede a target within seq_len outlast `_fitted`.
-        reach = repeats.cumsum()
-        last = np.flatnonzero(is_target & (reach <= self.seq_len)).max(initial=0)
-        kept = tuple(images[: np.searchsorted(places, last)])
-        self._require_readable(kept)
-        return Document(ids.repeat(repeats), is_target.repeat(repeats), kept)
+        starts = tuple((repeats.cumsum() - repeats)[places].tolist())
+        return Document(ids.repeat(repeats), is_target.repeat(repeats), tuple(images), starts)
 
     def _require_readable(self, images: Iterable[Any]) -> None:
         """A file that was cut short has a sound header, and would end the run at its batch."""
@@ -217,22 +242,48 @@ class Encoder:
                 self.readable.add(image)
 
     def _fitted(self, row: Row, documents: list[Document]) -> list[Document]:
-        fitted = []
-        for ids, is_target, images in documents:
-            # What follows the last target affects no loss. So no cut falls inside an image.
-            if end := np.flatnonzero(is_target[: self.seq_len]).max(initial=-1) + 1:
-                fitted.append(Document(ids[:end].copy(), is_target[:end].copy(), images))
+        fitted = [cut for d in documents if len((cut := d.within(self.seq_len)).ids)]
         if any(document.is_target[self.seq_len :].any() for document in documents):
             lost = "cut to" if fitted else "left out, having no reply within"
             row.notes.append(f"{lost} {self.seq_len} tokens")
         return fitted
 
+    def _paired(self, sides: list[_Rendered], encoded: Iterator[list[int]]) -> list[Document]:
+        """The chosen document and the rejected one, or nothing. The first row gets all notes."""
+        each = [self._joined(item, encoded) for item in sides]
+        row, other = (item.row for item in sides)
+        row.notes += other.notes
+        row.ignored += other.ignored
+        if not all(each):
+            return []
+        if any(len(documents) > 1 for documents in each):
+            row.notes.append("left out, since each side of a pair has to be one document")
+            return []
+        whole = [documents[0].within(len(documents[0].ids)) for documents in each]
+        lengths = [len(document.ids) for document in whole]
+        # The longer gives way, down to half of the row.
+        rooms = [max(self.seq_len - length, self.seq_len // 2) for length in reversed(lengths)]
+        pair = [d.within(min(room, self.context)) for d, room in zip(whole, rooms, strict=True)]
+        if np.array_equal(whole[0].ids, whole[1].ids):
+            row.notes.append("left out, having two equal replies")
+        elif not all(len(document.ids) for document in pair):
+            row.notes.append(f"left out, having no room for both replies in {self.seq_len} tokens")
+        elif np.array_equal(pair[0].ids, pair[1].ids):
+            row.notes.append(f"left out, having equal replies once cut to {self.seq_len} tokens")
+        elif [len(document.ids) for document in pair] != lengths:
+            row.notes.append(f"cut to fit both replies in {self.seq_len} tokens")
+        return [] if _is_left_out(row) else pair
 
-def _batched(items: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
+
+def _is_left_out(row: Row) -> bool:
+    return any(note.startswith("left out") for note in row.notes)
+
+
+def _batched(rows: Iterable[list[_Rendered]]) -> Iterator[list[list[_Rendered]]]:
     batch, characters = [], 0
-    for item in items:
-        batch.append(item)
-        characters += sum(map(len, item.texts()))
+    for sides in rows:
+        batch.append(sides)
+        characters += sum(len(text) for item in sides for text in item.texts())
         if len(batch) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
             yield batch
             batch, characters = [], 0
@@ -241,13 +292,3 @@ def _batched(items: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
 
 def _listed(token: int | None) -> list[int]:
     return [] if token is None else [token]
-
-
-@contextlib.contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise ValueError(f"{place}: the row is nested too deeply") from None
-    except (ValueError, OSError) as error:
-        raise ValueError(f"{place}: {error}") from None

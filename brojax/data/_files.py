@@ -1,5 +1,6 @@
 """Reads rows from text, JSON and JSON Lines files, each with the place where it was found."""
 
+import contextlib
 import json
 import os
 import re
@@ -43,6 +44,17 @@ def read_rows(source: Source | Iterable[Any]) -> Iterator[Located]:
             yield from _read_file(local_path(item))
         else:
             yield Located(item, f"row {index}", Path.cwd(), in_table)
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Say in an error which row it is about."""
+    try:
+        yield
+    except RecursionError:
+        raise ValueError(f"{place}: the row is nested too deeply") from None
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
 def _with_integers(value: Any) -> Any:

@@ -17,12 +17,13 @@ from brojax.data._fields import (
 from brojax.data._files import Located
 from brojax.data._messages import Message, is_learnt, read_messages
 from brojax.data._row_media import place_images, stray_marks
+from brojax.data._template import Template
 
-_MESSAGES = ("messages", "conversations", "conversation")
+MESSAGES = ("messages", "conversations", "conversation")
 _COMPLETION = ("completion", "response")
 # The names that a form's prompt and its reply may have. The first form that a row has applies.
-_FORMS = (
-    (_MESSAGES,),
+FORMS = (
+    (MESSAGES,),
     (("prompt",), _COMPLETION),
     (("instruction",), ("output", "response")),
     (("text",),),
@@ -31,7 +32,9 @@ _FORMS = (
     (("input",), ("output",)),
 )
 _NEEDS = "text, messages, conversations, prompt and completion, or instruction and output"
-_REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+PROMPTS = (*MESSAGES, "prompt", "instruction", "query", "question", "input")
+CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 
 
 @dataclasses.dataclass
@@ -44,16 +47,30 @@ class Row:
     text: str | None = None
     prompt: str | None = None  # What precedes the text, and is not learnt.
     is_learnt: bool = True
+    is_verbatim: bool = False  # The prompt is the start of a text, and no question.
     ignored: list[str] = dataclasses.field(default_factory=list)  # The names of fields.
     notes: list[str] = dataclasses.field(default_factory=list)  # For the summary.
 
+    def is_written(self, template: Template) -> bool:
+        """Whether the prompt has been through the template already."""
+        questions = (m["content"] for m in self.messages if m["role"] == "user")
+        is_written = bool(self.prompt) and template.has_written(next(questions))
+        if is_written and self.messages[0]["role"] == "system":
+            raise ValueError(
+                "the prompt has been through the chat template, so no system message can be "
+                "added to it; give the question alone, or remove the system message"
+            )
+        return is_written
 
-def unwrapped(rows: Iterable[Located]) -> Iterator[Located]:
+
+def unwrapped(
+    rows: Iterable[Located], forms: Any = (*FORMS, (CHOSEN, REJECTED))
+) -> Iterator[Located]:
     """Put the rows of an object such as {"data": [rows]} in its place."""
     for located in rows:
         item = located.row if isinstance(located.row, Mapping) else {}
-        lists = [key for key, value in item.items() if _holds_rows(str(key), value)]
-        if not lists or _has_form({key for key in item if key not in lists}):
+        lists = [key for key, value in item.items() if _holds_rows(str(key), value, forms)]
+        if not lists or _has_form({key for key in item if key not in lists}, forms):
             yield located
         elif len(lists) > 1:
             raise ValueError(
@@ -67,18 +84,32 @@ def unwrapped(rows: Iterable[Located]) -> Iterator[Located]:
                 yield located._replace(row=row, place=place, beside=beside)
 
 
+def fields_of(located: Located) -> Fields:
+    item = as_lists(located.row)
+    return Fields(without_nulls(item) if _gaps(located) else item, "the row")
+
+
 def parse_row(located: Located, *, sees: bool) -> Row:
     """`sees` says whether the model takes images."""
-    row = Row()
-    fields = Fields(_unfilled(located, row), "the row")
-    _refuse_unlearnable(fields)
-    found = ", ".join(fields) or "no field with a value"
-    images = fields.take_list("images", "image")
-    form = _form(fields)
-    if form is None or (form == ["text"] and images):
-        needs = _NEEDS.removeprefix("text, " * bool(images))
+    fields = fields_of(located)
+    form, has_images = form_of(fields), fields.holds("images", "image")
+    if form is None or (form == ["text"] and has_images):
+        found = ", ".join(fields) or "no field with a value"
+        needs = _NEEDS.removeprefix("text, " * has_images)
         raise ValueError(f"the row has {found}; it needs {needs}")
+    return read_row(located, fields, form, sees=sees)
 
+
+def read_row(located: Located, fields: Fields, form: list[str], *, sees: bool) -> Row:
+    """`form` has the key of a text or a conversation, or those of a prompt and its reply."""
+    row = Row()
+    if any("arguments" in path[:-1] for path in _gaps(located)):
+        row.notes.append("with null arguments in a call, which are taken for the gaps of a table")
+    for kind in ("video", "audio"):
+        if fields.holds(kind, f"{kind}s"):
+            what = "a video" if kind == "video" else "audio"
+            raise ValueError(f"the row has {what}; a row to train on holds only text and images")
+    images = fields.take_list("images", "image")
     row.is_learnt = is_learnt(fields, "the row", ["weight"]) & _is_desirable(fields)
     asks_in_text = len(form) == 2 and not isinstance(fields[form[0]], list)
     if form == ["text"]:
@@ -99,6 +130,10 @@ def parse_row(located: Located, *, sees: bool) -> Row:
     return row
 
 
+def without_last_reply(messages: list[Message]) -> list[Message]:
+    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+
+
 def _read_conversation(row: Row, fields: Fields, form: list[str]) -> None:
     is_pair = len(form) == 2
     row.messages = _history(fields) + _pair(fields, *form) if is_pair else _listed(fields, *form)
@@ -108,52 +143,32 @@ def _read_conversation(row: Row, fields: Fields, form: list[str]) -> None:
     row.variables = _template_variables(fields)
 
 
-def _form(fields: Fields) -> list[str] | None:
+def form_of(fields: Fields, forms: Any = FORMS) -> list[str] | None:
     """The keys of the row's form. A table may fill the fields of other forms with nothing."""
-    forms = ([fields.key(*names) or "" for names in form] for form in _FORMS)
-    return min(filter(all, forms), key=lambda keys: not fields.holds(*keys), default=None)
+    found = ([fields.key(*names) or "" for names in form] for form in forms)
+    return min(filter(all, found), key=lambda keys: not fields.holds(*keys), default=None)
 
 
-def _holds_rows(key: str, value: Any) -> bool:
+def _holds_rows(key: str, value: Any, forms: Any) -> bool:
     if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
         return False
     # Under a form's own key, questions and answers are the turns of one conversation.
-    is_of_a_form = any(key.strip().lower() in names for form in _FORMS for names in form)
-    return _has_form(value[0], _FORMS[:1] if is_of_a_form else _FORMS)
+    is_of_a_form = any(key.strip().lower() in names for form in forms for names in form)
+    return _has_form(value[0], FORMS[:1] if is_of_a_form else forms)
 
 
-def _has_form(keys: Iterable[Any], forms: Any = _FORMS) -> bool:
+def _has_form(keys: Iterable[Any], forms: Any) -> bool:
     names = {str(key).strip().lower() for key in keys}
     return any(all(map(names.intersection, form)) for form in forms)
 
 
-def _unfilled(located: Located, row: Row) -> Any:
+def _gaps(located: Located) -> list[tuple[Any, ...]]:
     """Null is a value, except in a row that is or was in a table, which fills its gaps with it."""
-    if not isinstance(item := as_lists(located.row), Mapping):
-        return item
-    nulls = list(nulls_in(item))
+    item = as_lists(located.row)
+    nulls = list(nulls_in(item)) if isinstance(item, Mapping) else []
     # Nothing else writes null for the calls of a first message, or for a tool's parameter.
     was_in_table = any(p[1:] == (0, "tool_calls") or p[-2:-1] == ("properties",) for p in nulls)
-    if not (located.in_table or was_in_table):
-        return item
-    if any("arguments" in path[:-1] for path in nulls):
-        row.notes.append("with null arguments in a call, which are taken for the gaps of a table")
-    return without_nulls(item)
-
-
-def _refuse_unlearnable(fields: Fields) -> None:
-    for kind in ("video", "audio"):
-        if fields.holds(kind, f"{kind}s"):
-            what = "a video" if kind == "video" else "audio"
-            raise ValueError(f"the row has {what}; a row to train on holds only text and images")
-    # Some sets hold the preferred conversation once more, to be trained on alone.
-    repeats_chosen = fields.holds("messages") and fields["messages"] == fields.get("chosen")
-    rejected = [key for key in _REJECTED if isinstance(fields.get(key), str | list | dict)]
-    if fields.holds(*rejected) and not repeats_chosen:
-        raise ValueError(
-            f"the row has {rejected[0]}, and brojax has no loss for preferences; to learn the "
-            "preferred reply, make it the row's reply and remove the other"
-        )
+    return nulls if located.in_table or was_in_table else []
 
 
 def _is_desirable(fields: Fields) -> bool:

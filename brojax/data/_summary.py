@@ -17,8 +17,8 @@ _FIRST_SHOWN, _DOCUMENTS_SHOWN, _LONGEST_SHOWN, _FIELDS_NAMED = 3, 3, 1600, 20
 class Tally:
     """Counts the rows that have each note, and keeps the first that shows something new."""
 
-    def __init__(self) -> None:
-        self.rows = 0
+    def __init__(self, has_pairs: bool) -> None:
+        self.rows, self._has_pairs = 0, has_pairs
         self._counts: collections.Counter[str] = collections.Counter()
         self._first: dict[str, str] = {}
         self._ignored: collections.Counter[str] = collections.Counter()
@@ -56,6 +56,8 @@ class Tally:
         for place, notes, documents in self._shown:
             for number, document in enumerate(documents[:_DOCUMENTS_SHOWN], 1):
                 which = f", document {number} of {len(documents)}" * (len(documents) > 1)
+                if self._has_pairs:
+                    which = ", chosen" if number == 1 else ", rejected"
                 about = "; ".join([counted(len(document.ids), "token"), *notes * (number == 1)])
                 text = "".join(_runs(document, tokenizer, image_token_id))
                 blocks.append(f"--- {place}{which} ({about})\n{text}")

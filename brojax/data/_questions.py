@@ -1,0 +1,96 @@
+"""Reads rows that hold only a prompt, for a model to answer."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from brojax.checkpoint._folder import Source
+from brojax.data._fields import Fields, as_lists
+from brojax.data._files import JSON_SUFFIXES, Located, naming, read_rows
+from brojax.data._messages import read_messages
+from brojax.data._processor import TEXT_ONLY, TextProcessor
+from brojax.data._rows import (
+    MESSAGES,
+    PROMPTS,
+    fields_of,
+    read_row,
+    unwrapped,
+    without_last_reply,
+)
+from brojax.data._template import Template
+
+_OF_A_PROMPT = (
+    *("context", "history", "system", "system_prompt", "tools", "functions"),
+    *("chat_template_kwargs", "image", "images", "video", "videos", "audio", "audios", "fps"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    row: dict[str, Any]  # With all its fields.
+    place: str
+    _encode: Callable[[], dict[str, np.ndarray]]
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """For `prepare`, [1, T]. They are made anew each time, so no pixels stay in memory."""
+        with naming(self.place):
+            return self._encode()
+
+
+def read_prompts(
+    source: Source | Iterable[Any], processor: TextProcessor, *, chat: bool = True
+) -> list[Prompt]:
+    """Each is what `load_dataset` would put before the row's reply. All are checked now."""
+    is_whole = isinstance(source, str | os.PathLike | Mapping) or hasattr(source, "columns")
+    if not is_whole:
+        items = map(_as_row, source)  # type: ignore[arg-type]
+        source = list(items) if isinstance(source, list | tuple) else items
+    template, prompts = Template(processor.tokenizer), []
+    for located in unwrapped(read_rows(source), [(PROMPTS,)]):
+        if isinstance(located.row, str):
+            located = located._replace(row={"prompt": located.row})
+        with naming(located.place):
+            encode = _encoding(located, processor, template, chat)
+            encode()
+        prompts.append(Prompt(as_lists(located.row), located.place, encode))
+    if not prompts:
+        raise ValueError("there are no prompts: the data is empty")
+    return prompts
+
+
+def _as_row(item: Any) -> Any:
+    """A string among the rows is a prompt, unless it is the name of a JSON file."""
+    if not isinstance(item, str):
+        return item
+    is_name = len(item.split()) == 1 or os.path.isfile(item)  # noqa: PTH113
+    return item if item.lower().endswith(JSON_SUFFIXES) and is_name else {"prompt": item}
+
+
+def _encoding(
+    located: Located, processor: TextProcessor, template: Template, chat: bool
+) -> Callable[[], dict[str, np.ndarray]]:
+    given = fields_of(located)
+    if (key := given.key(*PROMPTS)) is None:
+        found = ", ".join(given) or "no field with a value"
+        raise ValueError(f"the row has {found}; it needs prompt, question, instruction or messages")
+    own = {name: given[name] for name in (key, "input", *_OF_A_PROMPT) if name in given}
+    if key in MESSAGES or isinstance(own[key], list):
+        own[key] = without_last_reply(read_messages(own[key] or [], key))
+    sees = processor._image_token_id is not None
+    row = read_row(located, Fields(own | {"reply": ""}, "the row"), [key, "reply"], sees=sees)
+    *messages, _ = row.messages
+    if not any(str(m["content"]).strip() for m in messages if m["role"] != "system"):
+        raise ValueError(f"{key} holds no question")
+    if row.images and not sees:
+        raise ValueError(TEXT_ONLY)
+    if row.prompt and not (chat and template.source and not row.is_written(template)):
+        return functools.partial(processor, row.prompt)
+    media = {"images": row.images} if row.images else {}
+    return functools.partial(
+        processor, messages=messages, chat_template_kwargs=row.variables, **media
+    )
