@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOY_SMOLLM2 = {"num_hidden_layers": 1, "hidden_size": 36, "intermediate_size": 32}
 PERIOD = 1_048_573  # A prime, so that no two rows of a weight are alike.
 
 
@@ -89,8 +90,7 @@ def smollm2(toy):
 
     if not toy:
         return brojax.load(SMOLLM2, dtype="float32")
-    sizes = {"num_hidden_layers": 1, "hidden_size": 36, "intermediate_size": 32}
-    return brojax_model(published_config("SmolLM2-135M-Instruct") | sizes)
+    return brojax_model(published_config("SmolLM2-135M-Instruct") | TOY_SMOLLM2)
 
 
 def fill_torch_weights(named_weights):

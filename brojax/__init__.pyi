@@ -8,6 +8,7 @@ from .adapters import load_lora as load_lora
 from .adapters import merge_lora as merge_lora
 from .adapters import quantize as quantize
 from .adapters import save_lora as save_lora
+from .adapters import without_adapters as without_adapters
 from .checkpoint import StoredAs as StoredAs
 from .checkpoint import from_config as from_config
 from .checkpoint import load as load
@@ -19,7 +20,9 @@ from .data import load_processor as load_processor
 from .generation import generate as generate
 from .models._registry import register as register
 from .segmentation import SamPredictor as SamPredictor
+from .training import dpo_loss as dpo_loss
 from .training import evaluate as evaluate
+from .training import grpo as grpo
 from .training import restore as restore
 from .training import train as train
 from .vision._sam_job import sam_job as sam_job

@@ -16,7 +16,7 @@ from flax import nnx
 from benchmarks.cost.models import CACHED, OBJECTS, PATCHES, TOKENS
 from brojax import nn
 from brojax.pallas._launch import size_in_bytes
-from brojax.training._objective import named_variables
+from brojax.training._variables import named_variables
 
 PIXELS = PATCHES**2
 

@@ -35,7 +35,7 @@ def finetune(
     optimizer: Literal["adamw", "adam", "sgd", "muon", "adafactor"] = "adamw",
     lr: Annotated[
         float | None,
-        Option(min=0, help="The peak rate. By default 2e-5 (sgd: 1e-3), times 10 with LoRA."),
+        Option(min=0, help="The peak rate. By default 2e-5 (sgd: 1e-3), LoRA x10, DPO /20."),
     ] = None,
     warmup: Annotated[
         int | None, Option(min=0, help="Steps before the cosine decay. By default a tenth.")
@@ -96,7 +96,7 @@ def finetune(
     ] = None,
     chat_template_kwargs: TemplateVariables = None,
     accept_new_data: Annotated[
-        bool, Option("--accept-new-data", help="With --resume: even if the tokens have changed.")
+        bool, Option("--accept-new-data", help="Resume or export, though the tokens differ.")
     ] = False,
     card: Annotated[
         str | None,
@@ -114,6 +114,15 @@ def finetune(
     export: Annotated[
         Path | None,
         Option(metavar="FOLDER", help="Write the model of the run in DIR here, and do not train."),
+    ] = None,
+    eval_data: Annotated[
+        Path | None, Option(metavar="FILE", help="Held-out data, in place of a share of DATA.")
+    ] = None,
+    dpo: Annotated[
+        bool | None, Option(help="Learn preferences. By default, if the rows hold only those.")
+    ] = None,
+    beta: Annotated[
+        float | None, Option(help="DPO: higher stays nearer the first model. By default 0.1.")
     ] = None,
 ) -> None:
     """Fine-tune a model on a file or a folder of data.
@@ -156,6 +165,9 @@ def finetune(
         chat_template=chat_template,
         chat_template_kwargs=parse_variables(chat_template_kwargs) or None,
         add_token=add_token,
+        dpo=dpo,
+        beta=beta,
+        eval_data=eval_data and local_path(eval_data),
         eval_fraction=eval_fraction,
         save_every=save_every,
         keep_best=keep_best,

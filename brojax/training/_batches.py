@@ -1,5 +1,6 @@
 """Reads batches in one order from whatever `train` is given as data."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,15 @@ from brojax.data._dataset import Dataset
 from brojax.sharding._hosts import from_first, to_host, together
 
 
+class OnPolicy:
+    """Data that the model writes. A step's batches are read once the step before it has begun.
+
+    By then the model holds that step's results, and on resuming it holds the checkpoint's.
+    """
+
+    _fingerprint: str
+
+
 class Batches:
     """An endless stream of batches, which can start at any place in it."""
 
@@ -20,7 +30,12 @@ class Batches:
         require_batches("train: data", data)
         self.data = data
         self._stream = self._from(0)
-        self.first = next(self._stream)
+        if not isinstance(data, OnPolicy):  # A fault shows before anything is written.
+            _ = self.first
+
+    @functools.cached_property
+    def first(self) -> Any:
+        return next(self._stream)
 
     def starting_at(self, index: int) -> Iterator[Any]:
         if index and (callable(self.data) or _is_indexed(self.data)):

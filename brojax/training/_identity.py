@@ -1,5 +1,6 @@
 """Tells whether a run is being resumed with the model and the data that began it."""
 
+import functools
 import hashlib
 import weakref
 from typing import Any
@@ -13,8 +14,8 @@ from brojax.checkpoint._folder import CONFIG
 from brojax.models._pretrained import origin_of
 from brojax.nn._lora import LoRA
 from brojax.sharding._hosts import to_host
-from brojax.training._objective import Named, values
 from brojax.training._step import Learner
+from brojax.training._variables import Named, named_variables, values
 
 Identity = dict[str, Any]
 
@@ -29,9 +30,15 @@ def identify(learner: Learner, data: str, date: str | None, accumulate: int) -> 
     model = learner.model
     origin = origin_of(model)
     config, layers = origin.file(CONFIG), adaptable_layers(model)
-    weights = named_leaves(values(learner.trained | learner.frozen))
-    with learner.placement.active():
-        samples = {name: _sample(weight) for name, weight in weights.items()}
+    reference, held = learner.reference, values(learner.variables)
+    own = {name: held[name] for name, _, _ in named_variables(model)}
+    weights = {name: value for name, value in own.items() if name not in learner.state}
+
+    def samples(weights: Named) -> dict[str, list[float]]:
+        with learner.placement.active():
+            taken = {name: _sample(weight) for name, weight in named_leaves(weights).items()}
+        return {name: to_host(sample).tolist() for name, sample in taken.items()}
+
     return {
         "data": data,
         "date": date,
@@ -39,10 +46,12 @@ def identify(learner: Learner, data: str, date: str | None, accumulate: int) -> 
         "config": config and hashlib.sha256(config).hexdigest(),
         "commits": dict(origin.commits),
         "alphas": {n: float(x.alpha) for n, x in layers.items() if isinstance(x, LoRA)},
-        "shapes": _shapes(values(learner.variables)),
+        "shapes": _shapes(own),
         "trained": sorted(learner.trained),
         "optimizer": _shapes(learner.optimizer_state),
-        "samples": {name: to_host(sample).tolist() for name, sample in samples.items()},
+        "samples": samples(weights),
+        "reference": reference
+        and samples({n: held[reference.names[n]] for n in reference.weights}),
     }
 
 
@@ -60,6 +69,9 @@ def difference(began: Identity, now: Identity, model: Any) -> str | None:
             return f"revision {commit} of {hub_id}, and this one differs; load that revision"
     if what:
         return what
+    then, reference = (side.get("reference") or {} for side in (began, now))
+    if name := _other_values(then, reference) or min(reference.keys() - then.keys(), default=None):
+        return f"another reference model: {name} differs"
     if began["accumulate"] != now["accumulate"]:
         return f"accumulate at {began['accumulate']}, and now it is {now['accumulate']}"
     return "another optimiser" if began["optimizer"] != now["optimizer"] else None
@@ -77,12 +89,16 @@ def other_model(began: Identity, now: Identity, moved: set[str]) -> str | None:
     if name := _first_difference((now | began)["alphas"], now["alphas"]):  # Version 1 has none.
         old, new = (side["alphas"].get(name) for side in (began, now))
         return f"another model: the adapter of {name} had alpha {old}, and has {new}"
-    for name, sample in began["samples"].items():
-        own = now["samples"].get(name, np.inf)
-        # Random initial weights differ in their last bits from one kind of device to another.
-        if not (name in moved or np.allclose(own, sample, 1e-5, 1e-8, equal_nan=True)):
-            return f"another model: {name} had other values"
-    return None
+    name = _other_values(
+        {n: x for n, x in began["samples"].items() if n not in moved}, now["samples"]
+    )
+    return name and f"another model: {name} had other values"
+
+
+def _other_values(began: Named, now: Named) -> str | None:
+    # Random initial weights differ in their last bits from one kind of device to another.
+    same = functools.partial(np.allclose, rtol=1e-5, atol=1e-8, equal_nan=True)
+    return next((name for name, x in began.items() if not same(now.get(name, np.inf), x)), None)
 
 
 def named_leaves(tree: Any) -> Named:

@@ -47,13 +47,14 @@ class Job:
     """Making one checks all that can be checked without the weights, and writes nothing."""
 
     def __init__(self, recipe: Recipe) -> None:
-        if not recipe.data.exists():
-            raise FileNotFoundError(f"there is no file or folder {recipe.data}")
+        for path in filter(None, (recipe.data, recipe.eval_data)):
+            if not path.exists():
+                raise FileNotFoundError(f"there is no file or folder {path}")
         if recipe.tensorboard:
             require_tensorboard()
         with together():
             run = _claim(recipe.out, recipe) if recipe.out else NO_RUN
-        self.recipe, self.on_cpu = recipe, target().is_cpu
+        self.recipe, self.found, self.on_cpu = recipe, run, target().is_cpu
         self.base, self.adapter = pin(recipe.model, recipe.revision, run), None
         if recipe.adapter is not None:
             self.adapter = pin(recipe.adapter, None, run, [ADAPTER_CONFIG, *COMPANIONS])
@@ -70,6 +71,7 @@ class Job:
         entry = entry_for(read_json(self.base.folder / CONFIG))
         kind = (entry and entry.part("task")) or TextTask
         self.task: Task = kind(recipe, outline, self.base, self.adapter, run.date)
+        self.recipe = recipe = self.task.recipe
         self.steps = recipe.steps_for(self.task.batches)
         if self.steps <= recipe.save_every and not recipe.export:
             recipe.refuse(
@@ -103,9 +105,10 @@ class Job:
         itemsize = max(jnp.dtype(x).itemsize for x in (dtype, recipe.save_dtype or dtype))
         split = recipe.mesh.shape["fsdp"] if recipe.mesh else 1
         loaded = itemsize * sum(x.size for x in jax.tree.leaves(model)) // split
-        task: dict[str, Any] = {"loss_fn": None, "trainable": nnx.Param} | self._arguments(model)
+        usual: dict[str, Any] = {"loss_fn": None, "reference": None, "trainable": nnx.Param}
+        task = usual | self._arguments(model)
         batch = max(map(task["data"], range(_BATCHES_TRIED)), key=optax.tree.size)
-        options = {name: task[name] for name in ("loss_fn", "trainable", "mesh", "remat")}
+        options = {name: task[name] for name in (*usual, "mesh", "remat")}
         learner = Learner(model, self.optimizer, clip_norm=recipe.clip_norm or None, **options)
         step = Rehearsal(learner).compile(batch, accumulates=recipe.accumulate > 1)
         return max(step.peak, loaded)
@@ -168,9 +171,8 @@ class Job:
 
     def _restore(self, model: Any, out: Path) -> None:
         """The rows' tokens show whether the tokenizer and the template are those of the run."""
-        began = saved_step(out, best=False).began
         rows = Batches(self._arguments(model)["data"]).fingerprint()
-        if rows != began["data"] and not self.recipe.accept_new_data:
+        if rows != self.found.began["data"] and not self.recipe.accept_new_data:
             raise ValueError(
                 f"cannot export: the run in {out} began with other data, batches, tokens or chat "
                 "template; repeat its own options, or add --accept-new-data"

@@ -21,7 +21,7 @@ from brojax.training._batches import Batches, date_of, finite, on_one_date, unit
 from brojax.training._best import LOSS, Ranking
 from brojax.training._divergence import NOT_FINITE, Watch, diverged
 from brojax.training._identity import identify
-from brojax.training._objective import LossFn, values
+from brojax.training._objective import LossFn
 from brojax.training._progress import Display
 from brojax.training._records import HELD_OUT, Record, as_fields
 from brojax.training._run_files import NO_RUN, TENSORBOARD, find_run
@@ -30,6 +30,7 @@ from brojax.training._step import Learner
 from brojax.training._stopping import Stop, deferred_stops
 from brojax.training._tensorboard import event_writer, require_tensorboard
 from brojax.training._terms import means
+from brojax.training._variables import values
 
 _NO_TARGETS = "it has no targets"
 
@@ -41,6 +42,7 @@ def train(
     optimizer: optax.GradientTransformation,
     steps: int,
     loss_fn: LossFn | None = None,
+    reference: nnx.Module | None = None,
     trainable: nnx.filterlib.Filter = nnx.Param,
     out: Source | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -89,6 +91,9 @@ def train(
             the same. Either may come with metrics, as in `(loss, {"accuracy": scalar})`. A metric
             is the batch's mean, which weighs as the loss does, or a `(sum, count)` of its own.
             By default it is `model.loss(**batch)`.
+        reference: a model that stays as it is now, in evaluation mode, such as a teacher or
+            `nnx.clone(model)`. The loss gets it too: `loss_fn(model, batch, reference)`. Frozen
+            weights that the two share are held once.
         trainable: an NNX filter that chooses among the model's `nnx.Param`s. The others have
             neither gradients nor optimiser state. A weight that `add_lora` froze trains only if the
             filter names it, as `nnx.Any(nnx.LoRAParam, nnx.PathContains("embed_tokens"))` does.
@@ -147,6 +152,7 @@ def train(
         mesh=mesh,
         clip_norm=clip_norm,
         remat=remat,
+        reference=reference,
     )
     with together():
         batches = Batches(learner.placement.own_share(data))

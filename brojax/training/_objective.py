@@ -1,7 +1,7 @@
 """A module's loss as a function of its variables' values, and its mean on held-out batches."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,12 +13,14 @@ from brojax.models._pretrained import Pretrained, loss_method, pretrained_in
 from brojax.sharding import gathered
 from brojax.training._batches import read_together, require_finite
 from brojax.training._cuts import at_calls
+from brojax.training._dpo import IS_CHOSEN
 from brojax.training._in_parts import InParts
 from brojax.training._placement import Placement
+from brojax.training._reference import Reference
 from brojax.training._terms import Terms, as_terms, means
+from brojax.training._variables import Named, named_variables, values
 
-LossFn = Callable[[Any, Any], Any]
-Named = dict[str, Any]  # By path of attributes, such as `layers.0.kernel`.
+LossFn = Callable[..., Any]
 
 
 def evaluate(
@@ -26,6 +28,7 @@ def evaluate(
     data: Iterable[Any],
     *,
     loss_fn: LossFn | None = None,
+    reference: nnx.Module | None = None,
     mesh: jax.sharding.Mesh | None = None,
 ) -> dict[str, float]:
     """The mean `loss` and the mean of each metric, as `train` takes them on `eval_data`.
@@ -34,10 +37,10 @@ def evaluate(
 
     Args:
         data: batches, which are read once, to their end.
-        loss_fn, mesh: as for `train`.
+        loss_fn, reference, mesh: as for `train`.
     """
     require_finite("evaluate: data", data)
-    objective = Objective(model, loss_fn, mesh)
+    objective = Objective(model, loss_fn, mesh, reference)
     placed = {
         name: jax.tree.map(functools.partial(objective.placed, name), value)
         for name, value in values(objective.variables).items()
@@ -49,10 +52,22 @@ class Objective:
     """It changes nothing in `model`."""
 
     def __init__(
-        self, model: nnx.Module, loss_fn: LossFn | None, mesh: jax.sharding.Mesh | None
+        self,
+        model: nnx.Module,
+        loss_fn: LossFn | None,
+        mesh: jax.sharding.Mesh | None,
+        reference: nnx.Module | None = None,
+        changing: Collection[str] = (),
     ) -> None:
+        if reference is not None and loss_fn is None:
+            raise ValueError("reference needs a loss_fn that takes it, such as brojax.dpo_loss")
         self.model, self.loss_fn = model, loss_fn or _own_loss(model)
         self.variables = {name: variable for name, _, variable in named_variables(model)}
+        self.reference = None
+        if reference is not None:
+            unchanging = {name: x for name, x in self.variables.items() if name not in changing}
+            self.reference = Reference(reference, unchanging)
+            self.variables |= self.reference.variables
         self.placement = Placement(mesh, self.variables, pretrained_in(model))
         self._held_out = InParts(self._held_out_terms, at_calls)
 
@@ -74,33 +89,30 @@ class Objective:
         return jax.block_until_ready(self.placement.put_weight(name, value))
 
     def _held_out_terms(self, given: Named, batch: Any) -> Terms:
-        model = self._copy_with(given)
+        model = self._copy_with(self.model, given)
         model.eval()
-        return as_terms(self.loss_fn(model, batch))
+        return self._loss(model, given, batch)
 
-    def _copy_with(self, given: Named) -> nnx.Module:
-        model = nnx.clone(self.model)
+    def _loss(self, model: nnx.Module, given: Named, batch: Any) -> Terms:
+        if self.reference is None:
+            return as_terms(self.loss_fn(model, batch))
+        reference = self._copy_with(self.reference.module, given, self.reference.names)
+        return as_terms(self.loss_fn(model, batch, reference))
+
+    def _copy_with(
+        self, model: nnx.Module, given: Named, names: Mapping[str, str] | None = None
+    ) -> nnx.Module:
+        """`names` say where `given` has each variable, if not under its own name."""
+        model = nnx.clone(model)
         blocks = model._block_lists if isinstance(model, Pretrained) else ("",)
-        for name, _, variable in named_variables(model):
-            if name in given:
+        for own, _, variable in named_variables(model):
+            if (name := names[own] if names else own) in given:
                 # A block gathers its own weights when it runs. Other models are left to XLA.
                 value = given[name]
-                variable.set_raw_value(value if name.startswith(blocks) else gathered(value))
+                variable.set_raw_value(value if own.startswith(blocks) else gathered(value))
             if name in self.placement.split_by_hand:  # Where `run_block` looks for it.
                 variable.set_metadata("out_sharding", self.placement.split_by_hand[name])
         return model
-
-
-def named_variables(model: nnx.Module) -> list[tuple[str, tuple[Any, ...], nnx.Variable]]:
-    return [
-        (".".join(map(str, path)), path, node)
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Variable)
-    ]
-
-
-def values(variables: Mapping[str, nnx.Variable]) -> Named:
-    return {name: variable.get_raw_value() for name, variable in variables.items()}
 
 
 def _own_loss(model: nnx.Module) -> LossFn:
@@ -113,6 +125,10 @@ def _own_loss(model: nnx.Module) -> LossFn:
             raise TypeError(
                 f"a batch is a {type(batch).__name__}; without a loss_fn it needs to be a dict of "
                 "the arguments of model.loss"
+            )
+        if IS_CHOSEN in batch and isinstance(model, Pretrained):
+            raise ValueError(
+                "the batch holds preference pairs; pass loss_fn=brojax.dpo_loss and a reference"
             )
         return getattr(model, method)(**batch)
 

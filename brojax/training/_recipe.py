@@ -16,6 +16,7 @@ from brojax.nn._experts import MixtureOfExperts
 
 _PASSES, _STEPS_WITHOUT_A_LENGTH = 3, 200
 _LEARNING_RATES = {"adamw": 2e-5, "adam": 2e-5, "sgd": 1e-3, "muon": 2e-5, "adafactor": 2e-5}
+_SLOWER_FOR_DPO = 20
 _DECAY = 0.01
 
 
@@ -48,6 +49,9 @@ class Recipe:
     chat_template: str | None
     chat_template_kwargs: dict[str, Any] | None
     add_token: Sequence[str] | None
+    dpo: bool | None
+    beta: float | None
+    eval_data: Path | None
     eval_fraction: float
     save_every: int
     keep_best: bool
@@ -66,12 +70,13 @@ class Recipe:
         if not self.has_adapters:
             self.refuse(["int8"], "needs --lora-rank or --adapter, since int8 weights do not train")
             self.refuse(["lora_alpha", "lora_targets"], "needs --lora-rank")
-        if not self.resume:
-            self.refuse(["accept_new_data"], "needs --resume")
-        if not self.eval_fraction:
+        if not (self.resume or self.export):
+            self.refuse(["accept_new_data"], "needs --resume or --export")
+        if not (self.eval_fraction or self.eval_data):
             self.refuse(["keep_best", "patience"], "needs held-out rows, and --eval-fraction is 0")
-        if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
-            raise ValueError(f"--lora-alpha is {self.lora_alpha}; it needs to be above 0")
+        for flag, value in {"--lora-alpha": self.lora_alpha, "--beta": self.beta}.items():
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{flag} is {value}; it needs to be above 0")
         if not math.isfinite(self.peak_rate):
             raise ValueError(f"--lr is {self.lr}; it needs to be finite")
         if self.mesh and self.rows % self.mesh.size:
@@ -96,11 +101,13 @@ class Recipe:
 
     @property
     def batching(self) -> dict[str, Any]:
-        return {"batch_size": self.rows, "seed": self.seed, "eval_fraction": self.eval_fraction}
+        held_out = 0.0 if self.eval_data else self.eval_fraction
+        return {"batch_size": self.rows, "seed": self.seed, "eval_fraction": held_out}
 
     @property
     def peak_rate(self) -> float:
         usual = _LEARNING_RATES[self.optimizer] * (10 if self.has_adapters else 1)
+        usual /= _SLOWER_FOR_DPO if self.dpo else 1
         return usual if self.lr is None else self.lr
 
     def steps_for(self, batches: int | None) -> int:

@@ -8,8 +8,8 @@ import jax
 import optax
 
 from brojax.training._in_parts import InParts
-from brojax.training._objective import values
 from brojax.training._step import Learner, Sums
+from brojax.training._variables import values
 
 
 class Compiled(NamedTuple):

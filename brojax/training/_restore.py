@@ -11,10 +11,10 @@ from brojax._disk import local_path
 from brojax.checkpoint._folder import Source
 from brojax.sharding._hosts import together
 from brojax.training._identity import identify, other_model, remember
-from brojax.training._objective import named_variables
 from brojax.training._run_files import Found, find_run, latest_step
 from brojax.training._snapshots import restore_model
 from brojax.training._step import Learner
+from brojax.training._variables import named_variables
 
 
 def restore(

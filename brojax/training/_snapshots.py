@@ -9,9 +9,9 @@ from brojax.sharding._hosts import OtherHostError
 from brojax.training._batches import as_numbers, from_numbers, is_key
 from brojax.training._checkpoints import read_checkpoint, reason_for
 from brojax.training._identity import named_leaves
-from brojax.training._objective import values
 from brojax.training._run_files import Found, checkpoint_of
 from brojax.training._step import Learner
+from brojax.training._variables import values
 
 
 def stored_arrays(learner: Learner) -> dict[str, jax.Array]:

@@ -23,9 +23,10 @@ from brojax.training._batches import size_of
 from brojax.training._cuts import at_calls, by_names, in_blocks
 from brojax.training._extra_arguments import ExtraArguments
 from brojax.training._in_parts import InParts
-from brojax.training._objective import LossFn, Named, Objective, named_variables, values
+from brojax.training._objective import LossFn, Objective
 from brojax.training._stopping import uninterrupted
-from brojax.training._terms import Terms, as_terms
+from brojax.training._terms import Terms
+from brojax.training._variables import Named, named_variables, values
 
 
 class Sums(NamedTuple):
@@ -41,7 +42,7 @@ class Learner(Objective):
     """Updates the variables of `model` in place.
 
     They are of three kinds: `trained` weights, `frozen` ones, and the `state` that a forward pass
-    may change, such as random keys and batch statistics.
+    may change, such as random keys and batch statistics. A reference's own are all frozen.
     """
 
     def __init__(
@@ -54,10 +55,12 @@ class Learner(Objective):
         mesh: jax.sharding.Mesh | None,
         clip_norm: float | None,
         remat: bool,
+        reference: nnx.Module | None = None,
     ) -> None:
-        super().__init__(model, loss_fn, mesh)
-        self.optimizer, self.clip_norm, self.remat = optimizer, clip_norm, remat
         self.trained, self.frozen, self.state = _sort_variables(model, trainable)
+        super().__init__(model, loss_fn, mesh, reference, changing=self.trained | self.state)
+        self.frozen |= self.reference.variables if self.reference else {}
+        self.optimizer, self.clip_norm, self.remat = optimizer, clip_norm, remat
         self._kept_still = _frozen_norms(model, self.trained)
         self._extra = ExtraArguments()
         self.optimizer_state: Any = None
@@ -145,7 +148,7 @@ class Learner(Objective):
 
     def _terms(self, given: Named, batch: Any) -> tuple[Terms, Named]:
         """In training mode, on a copy of the model. With the state that it changed."""
-        model = self._copy_with(given)
+        model = self._copy_with(self.model, given)
         model.train()
         for path, module in nnx.iter_modules(model) if self._kept_still else ():
             if path in self._kept_still:
@@ -153,7 +156,7 @@ class Learner(Objective):
         state = {name: x for name, _, x in named_variables(model) if name in self.state}
         before = values(state)
         with rematerializing(self.remat):
-            terms = as_terms(self.loss_fn(model, batch))
+            terms = self._loss(model, given, batch)
         changed = {
             name: jax.tree.map(_typed_like, value, before[name])
             for name, value in values(state).items()

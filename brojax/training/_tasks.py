@@ -1,11 +1,15 @@
 """What `brojax finetune` does in one way for text, and in another for a family's own data."""
 
+import dataclasses
+import functools
+from pathlib import Path
 from typing import Any, Protocol
 
 from flax import nnx
 
 import brojax
 from brojax._target import target
+from brojax.data._dataset import Dataset
 from brojax.models._language_model import LanguageModel
 from brojax.training._batches import on_one_date
 from brojax.training._recipe import Recipe
@@ -15,6 +19,7 @@ from brojax.training._sources import Pinned
 class Task(Protocol):
     """A registry entry may name one. Making it checks the data, and needs no weights."""
 
+    recipe: Recipe  # With what the data has settled.
     processor: Any  # Saved with the model.
     batches: int | None  # In one pass over the data, if it has passes.
     remat: bool  # By default.
@@ -59,14 +64,25 @@ class TextTask:
         if recipe.add_token:
             self.processor._add_tokens(list(recipe.add_token))
         self.fit(outline)
-        usual = min(512 if target().is_cpu else 2048, outline.config.context_length)
-        options: Any = {"seq_len": recipe.seq_len or usual, "chat": recipe.chat, **recipe.batching}
-        dataset = brojax.load_dataset(recipe.data, self.processor, outline, **options)
-        self.dataset = on_one_date(dataset, date)
+        seq_len = recipe.seq_len or usual_seq_len(outline)
+
+        def read(path: Path, preferences: bool | None) -> Dataset:
+            options = {"chat": recipe.chat, "preferences": preferences, **recipe.batching}
+            data = brojax.load_dataset(path, self.processor, outline, seq_len=seq_len, **options)
+            return on_one_date(data, date)
+
+        self.dataset = read(recipe.data, recipe.dpo)
+        self.recipe = dataclasses.replace(recipe, dpo=self.dataset._has_pairs)
+        if not self.recipe.dpo:
+            recipe.refuse(["beta"], "is for DPO, which needs rows with chosen and rejected")
+        self.apart = read(recipe.eval_data, self.recipe.dpo) if recipe.eval_data else None
         self.batches: int | None = len(self.dataset)
 
     def notes(self) -> list[str]:
-        return [self.dataset.summary]
+        apart = (
+            [f"held out, in {self.recipe.eval_data}: {self.apart.summary}"] if self.apart else []
+        )
+        return [self.dataset.summary, *apart]
 
     def preview(self) -> tuple[list[str], str]:
         return [], self.dataset._preview()
@@ -76,7 +92,18 @@ class TextTask:
             brojax.grow_vocabulary(model, self.processor)
 
     def arguments(self, model: Any) -> dict[str, Any]:
-        arguments = {"data": self.dataset, "eval_data": self.dataset.held_out}
-        if self.recipe.freeze_vision:
+        recipe, held_out = self.recipe, self.apart or self.dataset.held_out
+        arguments: dict[str, Any] = {"data": self.dataset, "eval_data": held_out}
+        if recipe.dpo:
+            beta = {} if recipe.beta is None else {"beta": recipe.beta}
+            arguments["loss_fn"] = functools.partial(brojax.dpo_loss, **beta)
+            # The model as it starts. New adapters add nothing to that, and old ones do.
+            as_it_starts = brojax.without_adapters if recipe.lora_rank else nnx.clone
+            arguments["reference"] = as_it_starts(model)
+        if recipe.freeze_vision:
             arguments["trainable"] = nnx.Not(nnx.PathContains(model._encoder_and_rest[0]))
         return arguments
+
+
+def usual_seq_len(model: LanguageModel) -> int:
+    return min(512 if target().is_cpu else 2048, model.config.context_length)

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -38,6 +37,7 @@ def sam_job(
     eval_fraction: float = 0.0,
     objects_per_image: int = 8,
     image_size: int | None = None,
+    eval_folder: Source | None = None,
 ) -> dict[str, Any]:
     """The arguments of `train` that fine-tune SAM on `folder/images` and `folder/masks`.
 
@@ -55,6 +55,7 @@ def sam_job(
             long as that leaves one to train on.
         objects_per_image: at most this many of an image's objects are drawn for a step.
         image_size: the side at which the model sees images, by default the one in its config.
+        eval_folder: more images and masks, all of which are held out.
     """
     check = Checks("sam_job")
     check.positive("batch_size", batch_size)
@@ -62,9 +63,10 @@ def sam_job(
     check.at_least("seed", seed, 0)
     check.require(0 <= eval_fraction < 1, "eval_fraction", f"is {eval_fraction}", "to be in [0, 1)")
     processor = SamProcessor._of_model(model, image_size)
-    pairs = find_pairs(local_path(folder))
-
-    trained, held = _split(pairs, seed, eval_fraction)
+    trained, held = _split(pairs := find_pairs(local_path(folder)), seed, eval_fraction)
+    if eval_folder is not None:
+        apart = find_pairs(local_path(eval_folder))
+        pairs, held = pairs + apart, held + apart
     options: dict[str, Any] = {
         "batch_size": batch_size,
         "objects": min(objects_per_image, max(pair.objects for pair in pairs)),
@@ -85,30 +87,33 @@ class SamTask:
     processor, batches, remat = None, None, True
 
     def __init__(self, recipe: Recipe, *_: Any) -> None:
-        recipe.refuse(_FOR_TEXT, "does not apply to SAM")
+        recipe.refuse([*_FOR_TEXT, "dpo", "beta"], "does not apply to SAM")
         if not recipe.chat:
             raise ValueError("--no-chat does not apply to SAM")
-        match_files(recipe.data)
+        for folder in filter(None, (recipe.data, recipe.eval_data)):
+            match_files(folder)
         self.recipe = recipe
 
     def notes(self) -> list[str]:
         return []
 
     def preview(self) -> tuple[list[str], str]:
-        return _describe(self.recipe.data, self.recipe.seed, self.recipe.eval_fraction)
+        return _describe(self.recipe)
 
     def fit(self, model: Sam) -> None:
         """Any SAM takes any images."""
 
     def arguments(self, model: Sam) -> dict[str, Any]:
         recipe = self.recipe
-        return sam_job(model, recipe.data, **recipe.batching, freeze_vision=recipe.freeze_vision)
+        options = {"freeze_vision": recipe.freeze_vision, "eval_folder": recipe.eval_data}
+        return sam_job(model, recipe.data, **recipe.batching | options)
 
 
-def _describe(folder: Path, seed: int, eval_fraction: float) -> tuple[list[str], str]:
+def _describe(recipe: Recipe) -> tuple[list[str], str]:
     """The counts of the images and objects that `sam_job` would take, and a few of them."""
-    pairs, matched = find_pairs(folder), match_files(folder)
-    trained, held = _split(pairs, seed, eval_fraction)
+    pairs, matched = find_pairs(recipe.data), match_files(recipe.data)
+    trained, held = _split(pairs, recipe.seed, recipe.batching["eval_fraction"])
+    held += find_pairs(recipe.eval_data) if recipe.eval_data else []
 
     def size(part: list[Pair]) -> str:
         objects = counted(sum(pair.objects for pair in part), "object")

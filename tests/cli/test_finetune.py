@@ -65,6 +65,7 @@ def test_lora_on_a_mesh_leaves_the_merged_model_and_its_adapter(inputs, tmp_path
     assert "the run's own" in finetune(*inputs, out, options, "--export", out / "checkpoints/9")
     other = f"{options} --seed 5"
     assert "cannot export" in finetune(*inputs, out, other, "--export", tmp_path / "copy")
+    assert finetune(*inputs, out, other, "--accept-new-data", "--export", tmp_path / "new") is None
     assert finetune(*inputs, out, options, "--export", tmp_path / "copy") is None
     assert_same_bits(arrays(brojax.load(tmp_path / "copy")), merged)
     assert (tmp_path / "copy/adapter/adapter_config.json").exists()

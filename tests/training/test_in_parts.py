@@ -13,8 +13,8 @@ from flax import nnx
 import brojax
 from brojax.training._cuts import at_calls, by_names
 from brojax.training._in_parts import InParts
-from brojax.training._objective import values
 from brojax.training._step import Learner
+from brojax.training._variables import values
 from tests.support import assert_close
 from tests.tiny import QWEN3_MOE, tiny_model, token_ids
 from tests.training.toy import Net, arrays, batch

@@ -10,8 +10,8 @@ import pytest
 from flax import nnx
 
 import brojax
-from brojax.training._objective import named_variables
 from brojax.training._recipe import Recipe
+from brojax.training._variables import named_variables
 from tests.support import assert_close
 from tests.tiny import QWEN3_MOE, tiny_model
 

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import brojax
-from brojax.training._objective import named_variables
+from brojax.training._variables import named_variables
 from brojax.vision._sam_job import sam_job
 from tests.models.sam.tiny import tiny_sam, write_masks
 from tests.support import assert_close
