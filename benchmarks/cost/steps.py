@@ -15,7 +15,7 @@ from benchmarks.cost import floors
 from benchmarks.cost.hlo import launches
 from benchmarks.cost.models import CACHED, batch_for
 from brojax._catalogue import absent_mesh, planning_for
-from brojax.generation import _extend
+from brojax.generation._decoder import compiled_extend
 from brojax.pallas._launch import size_in_bytes
 from brojax.training._rehearsal import Rehearsal
 from brojax.training._step import Learner
@@ -59,7 +59,8 @@ def decode_step(subject, card):
         (weights, cache, inputs),
     )
     with jax.default_device(mesh.devices.flat[0]), tempfile.TemporaryDirectory() as folder:
-        program = _extend.lower(structure, *operands).compile(_QUICKLY | {"xla_dump_to": folder})
+        lowered = compiled_extend().lower(structure, *operands)
+        program = lowered.compile(_QUICKLY | {"xla_dump_to": folder})
         (thunks,) = Path(folder).glob("*_extend*thunk_sequence_after_thunk_passes.txt")
         graphs = re.findall(r"^\d+: k(\w+)", thunks.read_text(), re.MULTILINE)
     needs, held = program.memory_analysis(), size_in_bytes((model, cache))

@@ -1,6 +1,8 @@
 """Drawing tokens from logits."""
 
 import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +35,12 @@ def sample_logits(
     check.at_least("top_p", top_p, 0)
 
     logits = jnp.asarray(logits, jnp.float32)
-    draw = functools.partial(_draw, temperature=temperature, top_k=top_k, top_p=top_p)
-    return on_auto_axes(draw, key, logits, like=logits)
+
+    def sample(key: PRNGKeyArray, logits: Array) -> Array:
+        categorical = functools.partial(jax.random.categorical, key)
+        return draw(categorical, logits, temperature=temperature, top_k=top_k, top_p=top_p)
+
+    return on_auto_axes(sample, key, logits, like=logits)
 
 
 def keep_top_k(logits: Float[Array, "*batch V"], top_k: int | None) -> Float[Array, "*batch V"]:
@@ -44,18 +50,30 @@ def keep_top_k(logits: Float[Array, "*batch V"], top_k: int | None) -> Float[Arr
     return jnp.where(logits >= lax.top_k(logits, top_k)[0][..., -1:], logits, -jnp.inf)
 
 
-def _draw(key: Array, logits: Array, temperature: float, top_k: int | None, top_p: float) -> Array:
+def draw(
+    categorical: Callable[[Float[Array, "*batch n"]], Int[Array, "*batch"]],
+    logits: Float[Array, "*batch V"],
+    *,
+    temperature: float,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> Int[Array, "*batch"]:
+    """`min_p` cuts last: it drops the ids whose p is below that share of the greatest."""
     size = logits.shape[-1]
     if temperature == 0:
         return lax.argmax(logits, logits.ndim - 1, jnp.int32)
     logits = (logits - logits.max(-1, keepdims=True)) / temperature
+
+    def among(kept: Array) -> Array:
+        return categorical(jnp.where(kept < math.log(min_p), -jnp.inf, kept) if min_p else kept)
+
     if top_k is None and top_p >= 1:
-        return jax.random.categorical(key, logits).astype(jnp.int32)
+        return among(logits).astype(jnp.int32)
 
     ranked, ids = lax.top_k(logits, min(top_k or size, size))
     if top_p < 1:
         p = jnp.exp(ranked - jax.nn.logsumexp(logits, -1, keepdims=True))
         needed = (p.cumsum(-1) < top_p).sum(-1, keepdims=True) + 1
         ranked = jnp.where(jnp.arange(ranked.shape[-1]) < needed, ranked, -jnp.inf)
-    rank = jax.random.categorical(key, ranked)
-    return jnp.take_along_axis(ids, rank[..., None], -1)[..., 0]
+    return jnp.take_along_axis(ids, among(ranked)[..., None], -1)[..., 0]

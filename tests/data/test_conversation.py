@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import brojax
-from brojax import generation
 from brojax.data import _template
+from brojax.generation._stopping import default_stop_ids
 from tests.data.support import END, TEMPLATES, chat, documents, outline, write_base_tokenizer
 
 EOS = "<|endoftext|>"
@@ -88,7 +88,7 @@ def test_the_targets_follow_the_prompt_up_to_the_stop(
     messages[-1].pop("weight", None)
     variables = {} if thinking is None else {"enable_thinking": thinking}
     data = load([{"messages": messages, "chat_template_kwargs": variables}], template)
-    stops = generation._default_stop_ids(model)
+    stops = default_stop_ids(model)
 
     learnt = []
     for batch in data:
@@ -171,7 +171,7 @@ def test_a_tool_call_that_ends_in_another_token_stops_there(load, model):
     reply = {"role": "assistant", "tool_calls": [CALL]}
     (document,) = documents(load([{"messages": [*chat("Q"), reply]}], template))
     assert document.endswith('[<call>f{"x": 1}</call><s>]')
-    assert generation._default_stop_ids(model) == [0, 2, 3]
+    assert default_stop_ids(model) == [0, 2, 3]
 
 
 def test_the_documents_of_one_conversation_stay_on_one_side(load):

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import brojax
-from brojax import generation
+from brojax.generation._choosing import Sampling, choose
+from brojax.generation._decoder import Decoder, compiled_extend
 from tests.support import compilations
 from tests.tiny import tiny_model, token_ids
 
@@ -64,8 +65,8 @@ def test_a_new_prompt_length_compiles_nothing(model):
 
 
 def test_the_first_token_comes_before_the_next_step_starts(model, monkeypatch):
-    events, extend = [], generation._extend
-    monkeypatch.setattr(generation, "_extend", lambda *a: events.append("step") or extend(*a))
+    events, extend = [], Decoder.extend
+    monkeypatch.setattr(Decoder, "extend", lambda *a: events.append("step") or extend(*a))
     generate(model, IDS[:, :3], None, max_new_tokens=3, callback=lambda _: events.append("ids"))
     assert events == ["step", "ids", "step", "step", "ids", "ids"]
 
@@ -73,7 +74,7 @@ def test_the_first_token_comes_before_the_next_step_starts(model, monkeypatch):
 def test_the_cache_is_updated_in_place(model):
     weights, structure = jax.tree.flatten(model)
     cache = model.init_cache(2, 4096)
-    step = generation._extend.lower(structure, weights, cache, {"input_ids": IDS[:, :1]})
+    step = compiled_extend().lower(structure, weights, cache, {"input_ids": IDS[:, :1]})
     memory = step.compile().memory_analysis()
     assert memory.alias_size_in_bytes == sum(x.nbytes for x in jax.tree.leaves(cache))
     assert memory.temp_size_in_bytes < cache.layers[0].k.nbytes
@@ -94,8 +95,8 @@ def test_broken_weights_raise(model):
 
 def test_an_overflowed_logit_is_not_taken_for_a_choice():
     logits = np.float16([[0, np.inf], [0, -np.inf]])
-    _, valid = generation._choose(logits, jax.random.key(0), 0, temperature=0, top_k=None, top_p=1)
-    assert valid.tolist() == [False, True]
+    choice = choose(Sampling(), logits, None, jax.random.key(0), 0, None)
+    assert choice.valid.tolist() == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -107,6 +108,13 @@ def test_an_overflowed_logit_is_not_taken_for_a_choice():
         ({"temperature": 1.0}, "key is None"),
         ({"top_p": 1.5}, "top_p is 1.5"),
         ({"top_k": 0}, "top_k is 0"),
+        ({"min_p": 2}, "min_p is 2"),
+        ({"repetition_penalty": 0}, "repetition_penalty is 0"),
+        ({"presence_penalty": np.nan}, "presence_penalty is nan"),
+        ({"samples": 0}, "samples is 0"),
+        ({"slots": 0}, "slots is 0"),
+        ({"stop_strings": [""]}, "texts that are not empty"),
+        ({"stop_strings": "."}, "came with no tokenizer"),
         ({"stop_ids": ["</s>"]}, "it needs integer token ids"),
         ({"max_new_tokens": -1}, "max_new_tokens is -1"),
     ],
