@@ -87,7 +87,7 @@ def choose(
         noise = jax.vmap(functools.partial(_gumbel_row, key, scores.shape[1]))(steps, rows)
         return (noise + scores).argmax(1)
 
-    cuts = {"top_p": sampling.top_p, "min_p": sampling.min_p}
+    cuts: dict[str, Any] = {"top_p": sampling.top_p, "min_p": sampling.min_p}
     scores = keep_top_k(scores, sampling.top_k)
     ids = draw(categorical, scores, temperature=sampling.temperature, **cuts)[:, None]
     log_probs = jnp.take_along_axis(jax.nn.log_softmax(logits), ids, 1)[:, 0]

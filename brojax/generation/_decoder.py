@@ -103,10 +103,11 @@ class _Programs:
     def _put(self, rows: Rows, slot: Array, row: Rows) -> Rows:
         leaves, structure = jax.tree.flatten(rows)
         pairs = zip((0, *self.row_axes), leaves, jax.tree.leaves(row), strict=True)
-        return structure.unflatten(
+        updated = [
             held if axis is None else lax.dynamic_update_slice_in_dim(held, new, slot, axis)
             for axis, held, new in pairs
-        )
+        ]
+        return jax.tree.unflatten(structure, updated)
 
 
 _programs = functools.lru_cache(maxsize=64)(_Programs)

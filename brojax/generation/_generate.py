@@ -92,4 +92,5 @@ def generate(
             latest = np.full(count, stops.pad_id, np.int32)
             latest[rows,] = new_ids
             callback(latest)
-    return jax.device_put(Generated(ids, lengths, log_probs, stopped) if details else ids)
+    result = Generated._make(jax.device_put([ids, lengths, log_probs, stopped]))
+    return result if details else result.ids

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int, PRNGKeyArray
 
@@ -62,8 +63,7 @@ class Prompts:
         else:
             requests = self._fed_singly(decoder, requests, samples)
             first = next(requests)
-            logits = np.zeros((slots, first.fed.logits.shape[1]), first.fed.logits.dtype)
-            rows = Rows(logits, decoder.empty(slots))  # type: ignore[arg-type]
+            rows = Rows(jnp.tile(first.fed.logits, (slots, 1)), decoder.empty(slots))
             requests = itertools.chain([first], requests)
         return iter(Loop(decoder, rows, requests, sampling, stops, key, refills=slots < count))
 
