@@ -51,7 +51,9 @@ def pairs(count, shortest, longest):
         length = rng.integers(shortest, longest + 1) // share
         return "".join(f" {word}" for word in rng.choice(WORDS, length))
 
-    return [{"prompt": f"Say{text(2)}", "chosen": text(1), "rejected": text(1)} for _ in range(count)]
+    return [
+        {"prompt": f"Say{text(2)}", "chosen": text(1), "rejected": text(1)} for _ in range(count)
+    ]
 
 
 def brojax_step(toy, lora_rank, seq_len, **size):

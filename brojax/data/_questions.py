@@ -33,6 +33,7 @@ _OF_A_PROMPT = (
 class Prompt:
     row: dict[str, Any]  # With all its fields.
     place: str
+    ids: np.ndarray
     _encode: Callable[[], dict[str, np.ndarray]]
 
     @property
@@ -56,8 +57,8 @@ def read_prompts(
             located = located._replace(row={"prompt": located.row})
         with naming(located.place):
             encode = _encoding(located, processor, template, chat)
-            encode()
-        prompts.append(Prompt(as_lists(located.row), located.place, encode))
+            (ids,) = encode()["input_ids"]
+        prompts.append(Prompt(as_lists(located.row), located.place, np.int32(ids), encode))
     if not prompts:
         raise ValueError("there are no prompts: the data is empty")
     return prompts

@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al., 2024), on the loop of `train`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
@@ -15,7 +16,6 @@ from jaxtyping import Array
 from brojax.checkpoint._folder import Source
 from brojax.data._processor import TextProcessor
 from brojax.data._questions import read_prompts
-from brojax.data._stops import stop_ids
 from brojax.models._language_model import LanguageModel
 from brojax.ops._checks import Checks
 from brojax.ops._losses import IGNORED
@@ -84,29 +84,28 @@ def grpo(
 
     read = functools.partial(read_prompts, processor=processor, chat=chat)
     trained, held_out = read(prompts), [] if eval_prompts is None else read(eval_prompts)
-    longest = max(trained + held_out, key=lambda prompt: prompt.arrays["input_ids"].size)
-    length, context = longest.arrays["input_ids"].size, model.config.context_length
+    longest = max(trained + held_out, key=lambda prompt: len(prompt.ids))
+    length, context = len(longest.ids), model.config.context_length
     needs = f"to be at most {context - length}, as {longest.place} takes {length} tokens"
     check.require(
         length + max_new_tokens <= context, "max_new_tokens", f"is {max_new_tokens}", needs
     )
 
     replies = prompts_per_step * samples
-    stops = stop_ids(dict(model._origin.files), model.config, processor._stop_ids())
     generation = {"max_new_tokens": max_new_tokens, "temperature": temperature}
     sampler = Sampler(
         model=model,
         processor=processor,
         reward=reward,
         shape=(batch_size or replies, length + max_new_tokens),
-        generation=generation | {"slots": replies, "stop_ids": stops},
+        generation=generation | {"slots": replies, "processor": processor},
     )
     data = Rollouts(sampler, trained, (prompts_per_step, samples), seed)
     if beta and options.get("reference") is None:
         options["reference"] = nnx.clone(model)
     if (options.get("keep_best") or options.get("patience")) and "monitor" not in options:
         options = {"monitor": "eval_reward", "mode": "max"} | options
-    teach(model, processor)
+    model._origin = dataclasses.replace(model._origin, processor=processor)  # For `save`.
     return train(
         model,
         data,

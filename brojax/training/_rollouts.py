@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from brojax.data._dataset import shuffled
+from brojax.data._dataset import _shuffled
 from brojax.data._questions import Prompt
 from brojax.generation import generate
 from brojax.models._language_model import LanguageModel
 from brojax.ops._losses import IGNORED
 from brojax.training._batches import OnPolicy
-from brojax.training._reference import without_dropout
 
 Reward = Callable[[list[str], list[dict[str, Any]]], Any]
 Batch = dict[str, Any]
@@ -25,7 +24,7 @@ _LEAST_SPREAD = 1e-4  # Where a prompt's rewards are all equal, the advantages a
 
 
 class Reply(NamedTuple):
-    prompt: Prompt
+    prompt: Batch  # As the processor gives it.
     ids: np.ndarray
     finished: bool
     reward: float
@@ -47,9 +46,15 @@ class Sampler:
         return [self._batch(replies[at : at + rows]) for at in range(0, len(replies), rows)]
 
     def _replies(self, prompts: Sequence[Prompt], samples: int, key: jax.Array) -> list[Reply]:
-        model = without_dropout(self.model)
-        prepared = [model.prepare(**prompt.arrays) for prompt in prompts]
-        new = generate(model, prepared, samples=samples, key=key, details=True, **self.generation)
+        # At one width, any prompts get a cache of one size.
+        arrays, width = (
+            [p.arrays for p in prompts],
+            self.shape[1] - self.generation["max_new_tokens"],
+        )
+        prepared = [self.model.prepare(**own, pad_to=width) for own in arrays]
+        new = generate(
+            self.model, prepared, samples=samples, key=key, details=True, **self.generation
+        )
         ids, lengths, finished = map(np.asarray, (new.ids, new.lengths, new.stopped))
         asked = [prompt for prompt in prompts for _ in range(samples)]
         texts = [
@@ -61,17 +66,18 @@ class Sampler:
         spread = groups.std(1, ddof=min(samples - 1, 1), keepdims=True) + _LEAST_SPREAD
         advantages = ((groups - groups.mean(1, keepdims=True)) / spread).ravel()
         written = (row[:length] for row, length in zip(ids, lengths, strict=True))
-        return list(map(Reply, asked, written, finished, rewards, advantages))
+        repeated = (own for own in arrays for _ in range(samples))
+        return list(map(Reply, repeated, written, finished, rewards, advantages))
 
     def _batch(self, replies: Sequence[Reply]) -> Batch:
         ids, mask = np.zeros(self.shape, np.int32), np.zeros(self.shape, np.int32)
         labels, media = np.full_like(ids, IGNORED), dict[str, list[Any]]()
         of_each_row = np.zeros((len(OF_EACH_ROW), len(ids)), np.float32)
         for row, reply in enumerate(replies):
-            for name, array in reply.prompt.arrays.items():
-                if np.shape(array) != reply.prompt.arrays["input_ids"].shape:
+            for name, array in reply.prompt.items():
+                if np.shape(array) != reply.prompt["input_ids"].shape:
                     media.setdefault(name, []).append(array)
-            (prompt,) = reply.prompt.arrays["input_ids"]
+            (prompt,) = reply.prompt["input_ids"]
             end = len(prompt) + len(reply.ids)
             ids[row, : len(prompt)], labels[row, len(prompt) : end] = prompt, reply.ids
             mask[row, :end] = 1
@@ -94,7 +100,7 @@ class Rollouts(OnPolicy):
         settings = shape, seed, sampler.shape[0], sampler.generation["max_new_tokens"]
         digest = hashlib.sha256(str(settings).encode())
         for prompt in prompts:
-            digest.update(np.int32(prompt.arrays["input_ids"]).tobytes())
+            digest.update(prompt.ids.tobytes())
         self._fingerprint = digest.hexdigest()
 
     @property
@@ -108,7 +114,7 @@ class Rollouts(OnPolicy):
     def _drawn(self, step: int) -> list[Batch]:
         (count, samples), size = self._shape, len(self._prompts)
         places = (divmod(n, size) for n in range(step * count, (step + 1) * count))
-        prompts = [self._prompts[shuffled(size, self._seed, 2 + turn)[at]] for turn, at in places]
+        prompts = [self._prompts[_shuffled(size, self._seed, 2 + turn)[at]] for turn, at in places]
         return self._sampler.batches(prompts, samples, _key(self._seed, step + 1))
 
 

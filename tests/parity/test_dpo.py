@@ -30,7 +30,9 @@ def test_the_loss_its_metrics_and_its_gradients_are_trls(rows, tmp_path):
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=transformers.AutoTokenizer.from_pretrained(folders[0]),
     )
-    expected = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
+    expected = trainer.compute_loss(
+        trainer.model, trainer.data_collator(list(trainer.train_dataset))
+    )
     expected.backward()
 
     (model, reference), processor = map(brojax.load, folders), brojax.load_processor(folders[0])
@@ -45,6 +47,8 @@ def test_the_loss_its_metrics_and_its_gradients_are_trls(rows, tmp_path):
     assert_close(value, expected.item())
     names = {"margin": "margins", "accuracy": "accuracies"}
     for name, metric in metrics.items():
-        logged = trainer._metrics["eval"][f"rewards/{names.get(name, name.removesuffix('_reward'))}"]
+        logged = trainer._metrics["eval"][
+            f"rewards/{names.get(name, name.removesuffix('_reward'))}"
+        ]
         assert_close(metric, *logged, 1e-4)
     assert_same_gradients(gradients, trainer.model, tmp_path)

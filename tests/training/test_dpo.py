@@ -72,7 +72,8 @@ def test_packed_pairs_have_the_loss_of_their_documents_alone():
 def test_the_command_learns_preferences_in_full_and_resumes_exactly(inputs, tmp_path, monkeypatch):
     held_out = [row | {"prompt": f"{n}!"} for n, row in enumerate(PAIRS[:3])]
     options = f"--seq-len 128 --eval-data {write_rows(tmp_path / 'held.jsonl', held_out)}"
-    assert finetune(*inputs, whole := tmp_path / "whole", options) is None
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    assert finetune(*inputs, whole, options) is None
     before, first, *_, last = records(whole)
     assert [before["eval_loss"], first["loss"]] == pytest.approx([math.log(2)] * 2, 1e-6)
     assert last["eval_accuracy"] == 1
@@ -84,7 +85,7 @@ def test_the_command_learns_preferences_in_full_and_resumes_exactly(inputs, tmp_
 
     with monkeypatch.context() as patch:
         patch.setattr(brojax, "train", functools.partial(brojax.train, callback=interrupt))
-        assert "cut short" in finetune(*inputs, cut := tmp_path / "cut", options)
+        assert "cut short" in finetune(*inputs, cut, options)
     assert finetune(*inputs, cut, f"{options} --resume") is None
     assert written(cut) == written(whole)
     assert_same_bits(arrays(brojax.load(cut)), arrays(brojax.load(whole)))
