@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from brojax.checkpoint._folder import Source
-from brojax.data._documents import Document, Encoder
+from brojax.data._document import Document
+from brojax.data._encoder import Encoder
 from brojax.data._files import Located, naming, read_rows
 from brojax.data._preferences import is_pair
 from brojax.data._processor import TextProcessor
@@ -211,7 +212,7 @@ class Dataset(Shareable):
             model._origin = dataclasses.replace(model._origin, processor=self._processor)
 
     def _preview(self) -> str:
-        return self._tally.preview(self._processor.tokenizer, self._processor._image_token_id)
+        return self._tally.preview(self._processor)
 
     def _describe(self, tally: Tally) -> None:
         self._tally, notes = tally, tally.notes()
@@ -237,9 +238,8 @@ class Dataset(Shareable):
         return OwnRows(batch)
 
     def _image_tokens(self, rows: Sequence[Sequence[Document]]) -> int:
-        seeing = (document for row in rows for document in row if document.images)
-        mark = self._processor._image_token_id
-        return sum(int((document.ids == mark).sum()) for document in seeing)
+        seeing = (document for row in rows for document in row if document.media)
+        return sum(int(self._processor._is_placeholder(document.ids).sum()) for document in seeing)
 
     def _prepared(self, rows: Sequence[Sequence[Document]]) -> Batch:
         shape = (len(rows), self._seq_len)
@@ -251,13 +251,13 @@ class Dataset(Shareable):
                 place = index, slice(end, end := end + len(document.ids))
                 ids[place], segments[place] = document.ids, number
                 labels[place] = np.where(document.is_target, document.ids, IGNORED)
-        images = [image for row in rows for document in row for image in document.images]
+        media = [item for row in rows for document in row for item in document.media]
         batch = self._config._prepare(
             input_ids=ids,
             labels=labels,
             segment_ids=segments,
             attention_mask=segments >= 0,
-            **(self._processor._image_arrays(images) if images else {}),
+            **(self._processor._media_arrays(media) if media else {}),
         )
         is_chosen = segments % 2 == 0  # Padding is -1.
         return batch | {"is_chosen": is_chosen} if self._has_pairs else batch

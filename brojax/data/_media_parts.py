@@ -34,7 +34,7 @@ def local(source: Any) -> Any:
         return url2pathname(urlsplit(source).path)
     if name_of(source).startswith(("http:", "https:", "data:")):
         raise ValueError(
-            f"{name_of(source)[:80]} is an address; save the image and give the file's path"
+            f"{name_of(source)[:80]} is an address; save it as a file and give that file's path"
         )
     return source
 

@@ -1,7 +1,7 @@
 """Brings messages into the one form that chat templates take.
 
 A message has a `role` (system, user, assistant or tool) and a `content`, which is text or, where
-it holds an image, a list of parts. A reply may have reasoning, `tool_calls` whose arguments are
+it holds media, a list of parts. A reply may have reasoning, `tool_calls` whose arguments are
 objects, and the `weight` 0, which keeps it from being learnt.
 """
 
@@ -12,6 +12,7 @@ from typing import Any
 from brojax.data._calls import read_calls, stray_keys, with_object
 from brojax.data._fields import Fields, as_json, as_text, described, is_blank, unpacked
 from brojax.data._media_parts import take_kind, take_source
+from brojax.data._videos import Video, take_video
 
 Message = dict[str, Any]
 
@@ -136,7 +137,7 @@ def _message(fields: Fields, name: str) -> Message:
         parts = [
             _part(p, fields, name) for p in (content if isinstance(content, list) else [content])
         ]
-        content = [part for part in parts if part["type"] in ("text", "image")]
+        content = [part for part in parts if part["type"] in ("text", "image", "video")]
         calls += [call for part in parts for call in part.get("calls", ())]
         if thoughts := [part["thought"] for part in parts if "thought" in part]:
             fields[REASONING[0]] = _joined([*thoughts, fields.take_text(REASONING[0])])
@@ -176,10 +177,13 @@ def _part(given: Any, message: Fields, name: str) -> dict[str, Any]:
     plain, kind = take_kind(fields)
     if plain == "image":
         part = {"image": take_source(fields, plain)}
+    elif plain == "video":
+        source = take_source(fields, plain)
+        part = {"video": source if isinstance(source, Video) else take_video(fields, source)}
     elif plain == "tool_call" and "value" in fields:
         part = {"calls": read_calls(fields.pop("value"), name)}
     elif plain not in ("text", "reasoning", "thinking"):
-        raise ValueError(f"{name} has a part of the type {kind!r}; it needs a text or an image")
+        raise ValueError(f"{name} has a part of the type {kind!r}; it needs text, image or video")
     elif key := fields.key(plain, "text", "value", "content"):
         part = {"text" if plain == "text" else "thought": fields.take_text(key)}
     else:

@@ -22,16 +22,17 @@ from brojax.data._tokenizer_files import (
     read_tokenizer,
 )
 from brojax.data._tokens import Tokens
+from brojax.data._videos import Clip, Video
 
 Conversation = Sequence[Mapping[str, Any]]
 
-TEXT_ONLY = "this model reads only text, and was given an image"
+TEXT_ONLY = "this model reads only text, and was given an image or a video"
 
 
 class TextProcessor(Processor):
     """Tokenises prompts. `tokenizer` is the transformers object that does the work.
 
-    A processor that takes images sets or overrides all that has `_image_` in its name.
+    A processor that takes images sets or overrides all that is about them and videos.
     """
 
     _image_token_id: int | None = None  # The chat template writes one for each image.
@@ -88,9 +89,16 @@ class TextProcessor(Processor):
         """How many placeholder tokens each image takes, found without decoding its pixels."""
         raise ValueError(TEXT_ONLY)
 
-    def _image_arrays(self, images: Sequence[Any]) -> dict[str, np.ndarray]:
-        """What `prepare` takes for a batch's images, given in the order of their placeholders."""
+    def _clip(self, video: Video) -> Clip:
+        """Choose a video's frames and their size."""
         raise ValueError(TEXT_ONLY)
+
+    def _media_arrays(self, media: Sequence[Any]) -> dict[str, np.ndarray]:
+        """What `prepare` takes for a batch's images and clips, given in reading order."""
+        raise ValueError(TEXT_ONLY)
+
+    def _is_placeholder(self, ids: np.ndarray) -> np.ndarray:
+        return (ids == self._image_token_id) | (ids == self._video_token_id)
 
     def _set_image_budget(self, min_pixels: int | None, max_pixels: int | None) -> None:
         raise ValueError(TEXT_ONLY)
@@ -133,9 +141,8 @@ def as_batch(messages: Any) -> Sequence[Conversation]:
 def _has_media(conversation: Conversation) -> bool:
     contents = (message.get("content") for message in conversation if isinstance(message, Mapping))
     parts = (part for content in contents if isinstance(content, list) for part in content)
-    return any(
-        take_kind(Fields(p, "a part"))[0] == "image" for p in parts if isinstance(p, Mapping)
-    )
+    kinds = (take_kind(Fields(p, "a part"))[0] for p in parts if isinstance(p, Mapping))
+    return any(kind in ("image", "video") for kind in kinds)
 
 
 def _require_utf8(text: str) -> str:

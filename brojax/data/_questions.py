@@ -22,10 +22,19 @@ from brojax.data._rows import (
     without_last_reply,
 )
 from brojax.data._template import Template
+from brojax.data._videos import Video
 
 _OF_A_PROMPT = (
     *("context", "history", "system", "system_prompt", "tools", "functions"),
-    *("chat_template_kwargs", "image", "images", "video", "videos", "audio", "audios", "fps"),
+    *(
+        "chat_template_kwargs",
+        "image",
+        "images",
+        "video",
+        "videos",
+        "audio",
+        "audios",
+    ),
 )
 
 
@@ -86,11 +95,12 @@ def _encoding(
     *messages, _ = row.messages
     if not any(str(m["content"]).strip() for m in messages if m["role"] != "system"):
         raise ValueError(f"{key} holds no question")
-    if row.images and not sees:
+    if row.media and not sees:
         raise ValueError(TEXT_ONLY)
     if row.prompt and not (chat and template.source and not row.is_written(template)):
         return functools.partial(processor, row.prompt)
-    media = {"images": row.images} if row.images else {}
-    return functools.partial(
-        processor, messages=messages, chat_template_kwargs=row.variables, **media
-    )
+    options: dict[str, Any] = {"messages": messages, "chat_template_kwargs": row.variables}
+    if row.media:
+        options["images"] = [item for item in row.media if not isinstance(item, Video)]
+        options["videos"] = [item for item in row.media if isinstance(item, Video)]
+    return functools.partial(processor, **options)

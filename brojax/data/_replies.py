@@ -19,7 +19,7 @@ _FEW_REPLIES = 4  # So many cost no more when each is rendered with its whole hi
 class Turn(NamedTuple):
     prompt: str
     reply: str
-    images: int = 0  # In the prompt.
+    places: int = 0  # For images and videos, in the prompt.
     end: int | None = None  # The token that stops the reply, if its text has none.
     carries_on: bool = False  # From the last reply, at whose stop the prompt then starts.
 
@@ -94,8 +94,8 @@ class Replies:
         for last, index in itertools.pairwise(learnt):
             before = turns[0].prompt + turns[-1].reply
             turn = self._turn(row, opening + messages[last : index + 1], len(opening) + 1)
-            images = turns[-1].images + _images_in(messages[last:index])
-            turns.append(self._after(before, turn)._replace(images=images))
+            places = turns[-1].places + _places_in(messages[last:index])
+            turns.append(self._after(before, turn)._replace(places=places))
             if not turns[-1].carries_on:
                 raise ValueError("the template rewrites earlier turns")
             text += turn.prompt[len(before) :], turn.reply
@@ -111,7 +111,7 @@ class Replies:
         text = reply_to(self.template, history, reply, prompt, row.variables)
         self._omissions.check(row, messages, start, prompt, text)
         self._note_stop(row, str([reply.get(key) for key in ("content", "tool_calls", *REASONING)]))
-        return self._stopped(row, Turn(prompt, text, _images_in(history)))
+        return self._stopped(row, Turn(prompt, text, _places_in(history)))
 
     def _after(self, before: str, turn: Turn) -> Turn:
         """No token reaches across an added one, so the text before it need not be read again."""
@@ -142,6 +142,6 @@ class Replies:
             row.notes.append(f"with a reply that is learnt only up to the {stop[0]} in it")
 
 
-def _images_in(messages: list[Message]) -> int:
+def _places_in(messages: list[Message]) -> int:
     parts = (m["content"] for m in messages if not isinstance(m["content"], str))
-    return sum(part["type"] == "image" for content in parts for part in content)
+    return sum(part["type"] != "text" for content in parts for part in content)

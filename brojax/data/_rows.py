@@ -16,8 +16,9 @@ from brojax.data._fields import (
 )
 from brojax.data._files import Located
 from brojax.data._messages import Message, is_learnt, read_messages
-from brojax.data._row_media import place_images, stray_marks
+from brojax.data._row_media import place_media, stray_marks
 from brojax.data._template import Template
+from brojax.data._videos import listed_videos
 
 MESSAGES = ("messages", "conversations", "conversation")
 _COMPLETION = ("completion", "response")
@@ -43,7 +44,7 @@ class Row:
 
     messages: list[Message] = dataclasses.field(default_factory=list)
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the template.
-    images: list[Any] = dataclasses.field(default_factory=list)
+    media: list[Any] = dataclasses.field(default_factory=list)  # Images and videos.
     text: str | None = None
     prompt: str | None = None  # What precedes the text, and is not learnt.
     is_learnt: bool = True
@@ -92,10 +93,10 @@ def fields_of(located: Located) -> Fields:
 def parse_row(located: Located, *, sees: bool) -> Row:
     """`sees` says whether the model takes images."""
     fields = fields_of(located)
-    form, has_images = form_of(fields), fields.holds("images", "image")
-    if form is None or (form == ["text"] and has_images):
+    form, has_media = form_of(fields), fields.holds("images", "image", "videos", "video")
+    if form is None or (form == ["text"] and has_media):
         found = ", ".join(fields) or "no field with a value"
-        needs = _NEEDS.removeprefix("text, " * has_images)
+        needs = _NEEDS.removeprefix("text, " * has_media)
         raise ValueError(f"the row has {found}; it needs {needs}")
     return read_row(located, fields, form, sees=sees)
 
@@ -105,11 +106,12 @@ def read_row(located: Located, fields: Fields, form: list[str], *, sees: bool) -
     row = Row()
     if any("arguments" in path[:-1] for path in _gaps(located)):
         row.notes.append("with null arguments in a call, which are taken for the gaps of a table")
-    for kind in ("video", "audio"):
-        if fields.holds(kind, f"{kind}s"):
-            what = "a video" if kind == "video" else "audio"
-            raise ValueError(f"the row has {what}; a row to train on holds only text and images")
-    images = fields.take_list("images", "image")
+    if fields.holds("audio", "audios"):
+        raise ValueError("the row has audio; a row to train on holds only text, images and videos")
+    if fields.holds("video", "videos") and not sees:
+        raise ValueError("the row has a video, and this model reads only text")
+    images, videos = fields.take_list("images", "image"), fields.take("videos", "video")
+    listed = {"image": images, "video": listed_videos(videos)}
     row.is_learnt = is_learnt(fields, "the row", ["weight"]) & _is_desirable(fields)
     asks_in_text = len(form) == 2 and not isinstance(fields[form[0]], list)
     if form == ["text"]:
@@ -117,13 +119,13 @@ def read_row(located: Located, fields: Fields, form: list[str], *, sees: bool) -
             raise ValueError(f"text is {described(text)}; it needs to be text, in quotes")
         row.text = text
         if sees:
-            row.notes += stray_marks([{"role": "user", "content": text}], listed=False, sees=False)
+            row.notes += stray_marks([{"role": "user", "content": text}], (), sees=False)
     else:
         _read_conversation(row, fields, form)
-        row.notes += stray_marks(row.messages, listed=bool(images), sees=sees)
-        row.images = place_images(row.messages, images, located.folder)
+        row.notes += stray_marks(row.messages, [kind for kind in listed if listed[kind]], sees=sees)
+        row.media = place_media(row.messages, listed, located.folder)
         turns = [(m["role"], len(m)) for m in row.messages if m["role"] != "system"]
-        if asks_in_text and turns == [("user", 2), ("assistant", 2)] and not row.images:
+        if asks_in_text and turns == [("user", 2), ("assistant", 2)] and not row.media:
             *prompt, row.text = (message["content"] for message in row.messages)
             row.prompt = "\n\n".join(prompt) + "\n\n" * (form[0] != "prompt")
     row.ignored = [*located.beside, *fields.rest()]

@@ -3,13 +3,11 @@
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
 
 from brojax._terminal import printable
+from brojax.data._document import Document
+from brojax.data._processor import TextProcessor
 from brojax.data._rows import Row
-
-if TYPE_CHECKING:
-    from brojax.data._documents import Document
 
 _FIRST_SHOWN, _DOCUMENTS_SHOWN, _LONGEST_SHOWN, _FIELDS_NAMED = 3, 3, 1600, 20
 
@@ -25,7 +23,7 @@ class Tally:
         self._shown: list[tuple[str, list[str], Sequence[Document]]] = []
         self._kinds: set[str] = set()
 
-    def add(self, place: str, row: Row, documents: Sequence["Document"]) -> None:
+    def add(self, place: str, row: Row, documents: Sequence[Document]) -> None:
         self.rows += 1
         notes = list(dict.fromkeys(row.notes))
         self._counts.update(notes)
@@ -51,7 +49,7 @@ class Tally:
             lines.append(f"ignored fields: {', '.join(names)}")
         return [printable(line) for line in lines]
 
-    def preview(self, tokenizer: Any, image_token_id: int | None) -> str:
+    def preview(self, processor: TextProcessor) -> str:
         blocks = ["Rows as the model will see them. It learns what is between ⟦ and ⟧."]
         for place, notes, documents in self._shown:
             for number, document in enumerate(documents[:_DOCUMENTS_SHOWN], 1):
@@ -59,14 +57,15 @@ class Tally:
                 if self._has_pairs:
                     which = ", chosen" if number == 1 else ", rejected"
                 about = "; ".join([counted(len(document.ids), "token"), *notes * (number == 1)])
-                text = "".join(_runs(document, tokenizer, image_token_id))
+                text = "".join(_runs(document, processor))
                 blocks.append(f"--- {place}{which} ({about})\n{text}")
         return printable("\n\n".join(blocks))
 
 
-def _runs(document: "Document", tokenizer: Any, image_token_id: int | None) -> Iterator[str]:
-    tokens = zip(document.ids.tolist(), document.is_target.tolist(), strict=True)
-    runs = itertools.groupby(tokens, lambda token: (token[0] == image_token_id, token[1]))
+def _runs(document: Document, processor: TextProcessor) -> Iterator[str]:
+    tokenizer, is_mark = processor.tokenizer, processor._is_placeholder(document.ids)
+    kinds = zip(is_mark.tolist(), document.is_target.tolist(), strict=True)
+    runs = itertools.groupby(zip(document.ids.tolist(), kinds, strict=True), lambda token: token[1])
     for (is_image, is_target), run in runs:
         ids = [token for token, _ in run]
         text = tokenizer.decode(ids[:1] if is_image else ids, clean_up_tokenization_spaces=False)

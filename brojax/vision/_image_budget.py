@@ -14,6 +14,7 @@ from brojax.vision._image_settings import NEWER, OLDER, VIDEO, image_settings, v
 
 # What transformers assumes where the settings name no range of areas.
 _IMAGE_AREAS = 56 * 56, 28 * 28 * 1280
+_MOST_ELONGATED = 200  # The long side over the short one.
 
 
 def with_budget(files: Files, least: int | None, most: int | None, config: VisionConfig) -> Files:
@@ -48,6 +49,14 @@ def image_areas(settings: Settings, default: tuple[int, int] = _IMAGE_AREAS) -> 
     least = size.size("shortest_edge", size.size("min_pixels", default[0]))
     most = size.size("longest_edge", size.size("max_pixels", default[1]))
     return settings.size("min_pixels", least), settings.size("max_pixels", most)
+
+
+def require_proportion(size: tuple[int, int], name: str) -> None:
+    if max(size) > _MOST_ELONGATED * min(size):
+        raise ValueError(
+            f"{name} is {size[0]} x {size[1]}; its aspect ratio must be at most "
+            f"{_MOST_ELONGATED} to 1"
+        )
 
 
 def frame_size(

@@ -1,6 +1,7 @@
 """Chat messages with images and videos to the arrays that a Qwen-VL's `prepare` takes."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,15 @@ from brojax.data._images import ImageSource, image_size, read_image
 from brojax.data._media_parts import local, name_of, take_kind, take_source
 from brojax.data._processor import Conversation, TextProcessor, as_batch
 from brojax.data._tokenizer_files import import_transformers
+from brojax.data._videos import Clip, Part, Video, listed_videos, take_video
 from brojax.models._settings import Settings
 from brojax.models.qwen_vl._config import read_config
 from brojax.ops._checks import Checks
-from brojax.vision._image_budget import frame_size, image_areas, with_budget
+from brojax.vision._image_budget import image_areas, require_proportion, with_budget
 from brojax.vision._image_settings import OLDER, image_settings, video_settings, with_settings_of
-from brojax.vision._video import Part, Video, frames_of, video_arrays
+from brojax.vision._video import clip_of, video_arrays
 
-MOST_ELONGATED = 200  # The long side over the short one.
+_VIDEO_MARKER = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
 class VisionProcessor(TextProcessor):
@@ -41,6 +43,7 @@ class VisionProcessor(TextProcessor):
         *,
         messages: Conversation | Sequence[Conversation] | None = None,
         images: ImageSource | Sequence[ImageSource] | None = None,
+        videos: Any = None,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, np.ndarray]:
@@ -50,24 +53,34 @@ class VisionProcessor(TextProcessor):
 
             {"type": "text", "text": "What is this?"}
             {"type": "image", "image": path_or_pillow_image_or_array}
-            {"type": "video", "video": frames, "fps": 2.0}
+            {"type": "video", "video": path_or_frames, "fps": 2.0}
 
         Args:
             images: in reading order, one for each `<|image_pad|>` in `text`, or for each part of
                 `messages` that is only `{"type": "image"}`.
+            videos: likewise for `<|video_pad|>` and `{"type": "video"}`. Each is a file or frames.
         """
-        vision = self._config.vision
         listed = (
             list(images) if isinstance(images, list | tuple) else [images] * (images is not None)
         )
         in_messages: list[Any] = []
-        videos: list[Video] = []
+        clips: list[Clip] = []
+        spare = listed_videos(videos)
+
+        def parts_of(video: Video) -> list[Part]:
+            if video.source is None and not spare:
+                raise ValueError("a place for a video names none, and videos holds no more")
+            clips.append(self._clip(video.filled(spare.pop(0)) if video.source is None else video))
+            self._require_room(clips[-1])
+            return clips[-1].parts
+
+        def written(_: re.Match[str]) -> str:
+            return "".join(part.get("text", _VIDEO_MARKER) for part in parts_of(Video(None)))
 
         def without_media(part: Any) -> list[Part]:
             kind, content = _read_part(part)
             if kind == "video":
-                videos.append(self._video(*frames_of(content, part.get("fps", 2.0))))
-                return videos[-1].parts(vision)
+                return parts_of(content)
             if kind == "image":
                 in_messages.append(content)
                 return [{"type": "image"}]
@@ -79,6 +92,14 @@ class VisionProcessor(TextProcessor):
             return {**message, "content": [new for old in parts for new in without_media(old)]}
 
         chats = None if messages is None else [list(map(replaced, c)) for c in as_batch(messages)]
+        if text is not None and spare:
+            texts = [text] if isinstance(text, str) else text
+            text = [re.sub(re.escape(_VIDEO_MARKER), written, each) for each in texts]
+        if spare:
+            raise ValueError(
+                f"videos holds {len(spare)} more than there are places for; a place is a part "
+                f'{{"type": "video"}}, or {_VIDEO_MARKER} in a text'
+            )
         sources = _fill_places(in_messages, list(map(local, listed)))
         arrays = super().__call__(
             text,
@@ -88,8 +109,8 @@ class VisionProcessor(TextProcessor):
         )
         rows: list[Any] = list(map(np.compress, arrays["attention_mask"], arrays["input_ids"]))
         rows = self._expanded(rows, "image", self._image_lengths(sources))
-        rows = self._expanded(rows, "video", [n for video in videos for n in video.lengths(vision)])
-        return self._pad(rows) | self._image_arrays(sources) | video_arrays(videos, vision)
+        rows = self._expanded(rows, "video", [n for clip in clips for n in clip.lengths])
+        return self._pad(rows) | self._media_arrays([*sources, *clips])
 
     def _set_image_budget(self, min_pixels: int | None, max_pixels: int | None) -> None:
         check = Checks("load_processor")
@@ -103,6 +124,10 @@ class VisionProcessor(TextProcessor):
     @functools.cached_property
     def _image_processor(self) -> Any:
         return self._built(image_settings(self._files.get))
+
+    @functools.cached_property
+    def _frame_processor(self) -> Any:
+        return self._built(video_settings(self._files.get))
 
     def _built(self, settings: Settings) -> Any:
         vision = self._config.vision
@@ -120,26 +145,35 @@ class VisionProcessor(TextProcessor):
         values = {key: value for key, value in settings.values.items() if "_pixels" not in key}
         return import_transformers().Qwen2VLImageProcessorPil.from_dict(values | patching | size)
 
-    def _video(self, frames: Sequence[ImageSource], fps: float) -> Video:
-        settings, vision = video_settings(self._files.get), self._config.vision
-        size = frame_size(_checked_size(frames[0]), len(frames), settings, vision)
-        cut_up = self._built(settings)
-        resized = (read_image(frame).resize(size, cut_up.resample) for frame in frames)
-        stills = [cut_up(frame, do_resize=False, return_tensors="np") for frame in resized]
-        return Video.of_stills(_joined(stills), fps, vision)
+    def _clip(self, video: Video) -> Clip:
+        self._frame_processor  # noqa: B018  # Bad settings show now, and not at some batch.
+        return clip_of(video, video_settings(self._files.get), self._config.vision)
+
+    def _require_room(self, clip: Clip) -> None:
+        """The pixels of a long file would fill the memory before the model refused them."""
+        tokens, context = sum(clip.lengths), self._config.context_length
+        if isinstance(clip.source, Path) and tokens > context:
+            raise ValueError(
+                f"{clip.source} takes {tokens:,} tokens, and the model's context is {context:,}; "
+                "lower the part's fps, or load_processor's max_pixels"
+            )
 
     def _image_lengths(self, images: Sequence[ImageSource]) -> list[int]:
         def patches(image: ImageSource) -> int:
-            width, height = _checked_size(image)
+            width, height = size = image_size(image)
+            require_proportion(size, name_of(image))
             return self._image_processor.get_number_of_image_patches(height, width)
 
         return [patches(image) // self._config.vision.patches_per_cell for image in images]
 
-    def _image_arrays(self, images: Sequence[ImageSource]) -> dict[str, np.ndarray]:
-        if not images:
-            return {}
+    def _media_arrays(self, media: Sequence[Any]) -> dict[str, np.ndarray]:
         # One at a time, so that only one is ever held at its full size.
-        return _joined([self._image_processor(read_image(x), return_tensors="np") for x in images])
+        images = (read_image(x) for x in media if not isinstance(x, Clip))
+        each = [self._image_processor(image, return_tensors="np") for image in images]
+        arrays = _joined(each) if each else {}
+        if clips := [x for x in media if isinstance(x, Clip)]:
+            arrays |= video_arrays(clips, self._frame_processor, self._config.vision)
+        return arrays
 
     def _expanded(self, rows: Sequence[Any], kind: str, counts: Sequence[int]) -> list[Any]:
         """Repeat the placeholders of one kind, each as often as its entry of `counts` says."""
@@ -166,23 +200,15 @@ def _read_part(given: Any) -> tuple[str, Any]:
             '{"type": "text", "text": ...} and {"type": "image", "image": ...}'
         )
     kind, _ = take_kind(part := Fields(given, "a part of a message"))
-    if kind in ("image", "video"):
+    if kind == "video":
+        return kind, take_video(part, take_source(part, kind))
+    if kind == "image":
         return kind, local(take_source(part, kind))
     if kind != "text":
         raise ValueError(f"a part of a message has the type {kind}; it needs text, image or video")
     if not isinstance(part.get("text"), str):
         raise ValueError('a text part of a message needs a string under "text"')
     return kind, part["text"]
-
-
-def _checked_size(image: ImageSource) -> tuple[int, int]:
-    width, height = image_size(image)
-    if max(width, height) > MOST_ELONGATED * min(width, height):
-        raise ValueError(
-            f"{name_of(image)} is {width} x {height}; its aspect ratio must be at most "
-            f"{MOST_ELONGATED} to 1"
-        )
-    return width, height
 
 
 def _joined(each: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:

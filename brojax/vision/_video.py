@@ -1,69 +1,97 @@
-"""Makes a video's patches out of those of its frames, each cut up as a still image."""
+"""Chooses a video's frames, and makes its patches out of theirs, each cut up as a still image.
+
+A step is the frames that share their patches: two, in every published model.
+"""
 
 import math
-import os
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from brojax._disk import local_path
 from brojax.data._images import image_size
-from brojax.data._media_parts import local
+from brojax.data._media_parts import local, name_of
+from brojax.data._video_files import Extent, extent_of
+from brojax.data._videos import Clip, Part, Video
+from brojax.models._settings import Settings
 from brojax.models.qwen_vl._vision_config import VisionConfig
-from brojax.ops._checks import Checks
+from brojax.vision._image_budget import frame_size, require_proportion
 
-Part = dict[str, str]  # Of a message.
-
-
-class Video(NamedTuple):
-    """A step is the frames that share their patches: two, in every published model."""
-
-    pixels: Float[np.ndarray, "patches values"]
-    grid: tuple[int, int, int]  # Steps, rows and columns.
-    seconds_per_step: float
-    times: Float[np.ndarray, " steps"]  # The middle of each step, in seconds.
-
-    @classmethod
-    def of_stills(cls, stills: dict[str, np.ndarray], fps: float, config: VisionConfig) -> Self:
-        """A still fills every frame of its patches, so take one of those from each."""
-        frames, (_, rows, columns) = len(stills["image_grid_thw"]), stills["image_grid_thw"][0]
-        span = config.frames_per_patch
-        steps = math.ceil(frames / span)
-        chosen = np.minimum(np.arange(steps * span), frames - 1).reshape(steps, span)
-        pixels = stills["pixel_values"].reshape(frames, rows * columns, config.channels, span, -1)
-        pixels = np.moveaxis(pixels[:, :, :, 0][chosen], 1, 3).reshape(steps * rows * columns, -1)
-        times = (chosen[:, 0] / fps + chosen[:, -1] / fps) / 2
-        return cls(pixels, (steps, rows, columns), span / fps, times)
-
-    def parts(self, config: VisionConfig) -> list[Part]:
-        """What stands for the video in a message."""
-        if not config.timestamps:
-            return [{"type": "video"}]
-        stamps = ({"type": "text", "text": f"<{time:.1f} seconds>"} for time in self.times)
-        return [part for stamp in stamps for part in (stamp, {"type": "video"})]
-
-    def lengths(self, config: VisionConfig) -> list[int]:
-        """How many placeholders each video among its `parts` takes."""
-        runs = self.grid[0] if config.timestamps else 1
-        return [len(self.pixels) // config.patches_per_cell // runs] * runs
+_USUAL_FPS = 2.0
 
 
-def frames_of(frames: Any, fps: float) -> tuple[list[Any], float]:
-    """A video part's frames, and how many of them make a second."""
-    if frames is None or isinstance(frames, str | os.PathLike) or not len(frames):
-        raise ValueError("a video needs to be its frames: a list of images, or an array of them")
-    Checks("the video").require(0 < fps < math.inf, "fps", f"is {fps}", "to be above 0")
-    frames = [local(frame) for frame in frames]
-    if len(sizes := sorted(set(map(image_size, frames)))) > 1:
-        raise ValueError(f"a video has frames of different sizes: {sizes[0]} and {sizes[1]}")
-    return frames, fps
+def clip_of(video: Video, settings: Settings, config: VisionConfig) -> Clip:
+    """A file is sampled, and of a list of frames all are used."""
+    source: Any
+    if video.is_file:
+        extent = extent_of(source := local_path(local(video.source)))
+        indices = sampled(extent, video.fps, settings, config)
+    else:
+        source = [local(frame) for frame in video.source]
+        if len(sizes := sorted(set(map(image_size, source)))) > 1:
+            raise ValueError(f"a video has frames of different sizes: {sizes[0]} and {sizes[1]}")
+        extent = Extent(len(source), video.fps or _USUAL_FPS, sizes[0])
+        indices = np.arange(len(source))
+    require_proportion(extent.size, name_of(source if video.is_file else source[0]))
+    size = frame_size(extent.size, len(indices), settings, config)
+
+    span = config.frames_per_patch
+    steps = np.pad(indices, (0, -len(indices) % span), "edge").reshape(-1, span) / extent.fps
+    cells = math.prod(size) // config.patch_size**2 // config.patches_per_cell
+    parts: list[Part] = [{"type": "video"}]
+    lengths = [len(steps) * cells]
+    if config.timestamps:
+        stamps = (f"<{(times[0] + times[-1]) / 2:.1f} seconds>" for times in steps)
+        parts = [part for text in stamps for part in ({"type": "text", "text": text}, *parts)]
+        lengths = [cells] * len(steps)
+    fps = len(indices) / extent.frames * extent.fps
+    return Clip(source, tuple(indices.tolist()), size, fps, parts, lengths)
 
 
-def video_arrays(videos: list[Video], config: VisionConfig) -> dict[str, np.ndarray]:
-    if not videos:
-        return {}
-    pixels, grids, seconds, _ = zip(*videos, strict=True)
+def sampled(
+    extent: Extent, fps: float | None, settings: Settings, config: VisionConfig
+) -> Int[np.ndarray, " frames"]:
+    """Evenly spread frames. Up to Qwen2.5-VL they fill whole steps, and stop short of the end."""
+    total, span = extent.frames, config.frames_per_patch
+    if fps is None and (count := settings.size("num_frames", None)):
+        count = count if config.timestamps else round(count / span) * span
+    else:
+        count = int(total / extent.fps * (fps or settings.number("fps", 0) or _USUAL_FPS))
+        count = min(max(count, settings.size("min_frames", 4)), settings.size("max_frames", 768))
+    count = min(count, total)
+    if config.timestamps:
+        return np.linspace(0, total - 1, count).round().astype(int)
+    count = max(count - count % span, 1)
+    return np.arange(count) * total // count
+
+
+def video_arrays(clips: Sequence[Clip], cut_up: Any, config: VisionConfig) -> dict[str, np.ndarray]:
+    """`cut_up` is the image processor that has the settings for videos."""
+    span, pixels = config.frames_per_patch, list[np.ndarray]()
+    for before, clip in zip([None, *clips], clips, strict=False):
+        # Both sides of a pair show the same file.
+        is_again = before is not None and isinstance(clip.source, Path) and before == clip
+        pixels.append(pixels[-1] if is_again else _patches(clip, cut_up, config))
+    grids = [
+        (math.ceil(len(clip.indices) / span), *(n // config.patch_size for n in clip.size[::-1]))
+        for clip in clips
+    ]
     arrays = {"pixel_values_videos": np.concatenate(pixels), "video_grid_thw": np.array(grids)}
     if config.tokens_per_second is not None:
-        arrays["second_per_grid_ts"] = np.array(seconds, np.float32)
+        arrays["second_per_grid_ts"] = np.array([span / clip.fps for clip in clips], np.float32)
     return arrays
+
+
+def _patches(clip: Clip, cut_up: Any, config: VisionConfig) -> Float[np.ndarray, "patches values"]:
+    span, area = config.frames_per_patch, config.patch_size**2
+    shape = (math.prod(clip.size) // area, config.channels, span, area)
+    pixels = np.empty((math.ceil(len(clip.indices) / span), *shape), np.float32)
+    for number, frame in enumerate(clip.frames()):
+        still = cut_up(frame.resize(clip.size, cut_up.resample), do_resize=False)["pixel_values"]
+        # A still fills every frame of its patches, so the last also fills the rest of its step.
+        step, slot = divmod(number, span)
+        pixels[step, :, :, slot:] = np.reshape(still, shape)[:, :, slot:]
+    return pixels.reshape(-1, math.prod(shape[1:]))

@@ -281,7 +281,7 @@ class Seeing(TextProcessor):
     def _image_lengths(self, images):
         return [int(image.stem) for image in images]
 
-    def _image_arrays(self, images):
+    def _media_arrays(self, images):
         self.seen = [image.stem for image in images]
         return {}
 

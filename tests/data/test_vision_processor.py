@@ -290,7 +290,7 @@ def test_max_pixels_bounds_each_frame_before_and_after_a_save(published):
         ({"type": "image", "image": picture(4, 4), "max_pixels": 9}, "sets max_pixels"),
         ({"type": "audio"}, "has the type audio"),
         ({"type": "text"}, "needs a string"),
-        ({"type": "video", "video": "clip.mp4"}, "needs to be its frames"),
+        ({"type": "video", "video": 4}, "a video is 4; it needs to be a file"),
         ({"type": "video", "video": [picture(4, 4), picture(8, 4)]}, "different sizes"),
         ({"type": "video", "video": [picture(4, 4)], "fps": 0}, "fps is 0"),
         (MARKER, r"holds 1 of the placeholder <\|image_pad\|>, and the images .* need 0"),

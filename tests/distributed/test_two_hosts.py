@@ -111,7 +111,7 @@ def train_on_pictures(folder):
     data = brojax.load_dataset(rows, processor, model, seq_len=80, batch_size=4)
     assert len(data) == 1
     brojax.add_lora(model, rank=4, rngs=nnx.Rngs(0), targets=["qkv", "q_proj"])
-    with mock.patch.object(processor, "_image_arrays", wraps=processor._image_arrays) as read:
+    with mock.patch.object(processor, "_media_arrays", wraps=processor._media_arrays) as read:
         records = brojax.train(model, data, optimizer=warmed_adam(), steps=4, progress=False)
     out = folder.with_name(f"on {jax.process_count()}")
     brojax.save_lora(model, out / "adapter")

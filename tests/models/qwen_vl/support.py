@@ -152,3 +152,19 @@ def asking(*parts):
         return part if isinstance(part, dict) else {"type": kind, kind: part}
 
     return [{"role": "user", "content": [as_part(part) for part in parts]}]
+
+
+def write_video(file, frames, fps=10, codec="png", rotation=0, **options):
+    """The default codec loses nothing, and needs a .mov file."""
+    import av
+
+    with av.open(str(file), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=fps)
+        encoder = stream.codec_context
+        encoder.width, encoder.height = frames[0].size
+        encoder.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+            container.mux(stream.encode(frame))
+    return file

@@ -1,14 +1,12 @@
-"""Tokenises rows into documents: token ids, which of them are targets, and their images."""
+"""Tokenises rows into documents, or into pairs of them."""
 
-import bisect
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
 
+from brojax.data._document import Document, sources_of
 from brojax.data._files import Located, naming
 from brojax.data._images import read_image
 from brojax.data._preferences import parse_sides
@@ -18,38 +16,10 @@ from brojax.data._rows import Row
 from brojax.data._summary import Tally, counted
 from brojax.data._template import Template
 from brojax.data._tokens import Tokens
+from brojax.data._videos import Clip, Video
 
 # The tokenizer spreads these over the cores, and needs a hundred times their memory.
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 64, 4_000_000
-
-
-class Document(NamedTuple):
-    ids: Int[np.ndarray, " T"]
-    is_target: Bool[np.ndarray, " T"]
-    images: tuple[Any, ...] = ()
-    starts: tuple[int, ...] = ()  # Of each image's tokens.
-
-    def until(self, end: int) -> "Document":
-        kept = bisect.bisect_left(self.starts, end)
-        ids, is_target = self.ids[:end].copy(), self.is_target[:end].copy()
-        return Document(ids, is_target, self.images[:kept], self.starts[:kept])
-
-    def within(self, length: int) -> "Document":
-        """What follows the last target affects no loss. So no cut falls inside an image."""
-        return self.until(np.flatnonzero(self.is_target[:length]).max(initial=-1) + 1)
-
-    def prompt(self) -> "Document":
-        return self.until(int(self.is_target.argmax()))
-
-    def digest(self) -> bytes:
-        digest = hashlib.sha256(self.ids.tobytes() + self.is_target.tobytes())
-        for image in self.images:
-            # Not the whole path, since a folder may be moved.
-            if isinstance(image, Path):
-                digest.update(f"{image.name}{image.stat().st_size}".encode(errors="replace"))
-            else:
-                digest.update(image.tobytes())
-        return digest.digest()
 
 
 class _Rendered(NamedTuple):
@@ -113,7 +83,7 @@ class Encoder:
                         documents = self._paired(sides, encoded)
                     else:
                         documents = self._fitted(row, self._joined(sides[0], encoded))
-                    self._require_readable(image for d in documents for image in d.images)
+                    self._require_readable(item for d in documents for item in d.media)
                 if not (documents or _is_left_out(row)):
                     row.notes.append("left out, having no text or reply to learn")
                 self.tally.add(place, row, documents)
@@ -129,7 +99,7 @@ class Encoder:
                     f"the row is {kinds[not self.has_pairs]}, and the first row is "
                     f"{kinds[self.has_pairs]}; put each kind in a file of its own"
                 )
-            if any(row.images for row in rows) and not sees:
+            if any(row.media for row in rows) and not sees:
                 raise ValueError(TEXT_ONLY)
             if _is_left_out(rows[0]):
                 return [_Rendered(located.place, row, [], False) for row in rows]
@@ -142,10 +112,19 @@ class Encoder:
         if not row.is_learnt:
             row.notes.append("left out, being marked as not to be learnt")
             return _Rendered(place, row, [], is_plain)
+        self._choose_frames(row)
         turns = self._plain(row, is_written) if is_plain else self.replies.of_conversation(row)
         item = _Rendered(place, row, list(turns), is_plain)
         "".join(item.texts()).encode()  # JSON can spell half of a surrogate pair.
         return item
+
+    def _choose_frames(self, row: Row) -> None:
+        """Make a clip of each video, and write it into the messages as the processor does."""
+        row.media = [self.processor._clip(x) if isinstance(x, Video) else x for x in row.media]
+        clips = (item for item in row.media if isinstance(item, Clip))
+        for message in (m for m in row.messages if isinstance(m["content"], list)):
+            each = (next(clips).parts if p["type"] == "video" else [p] for p in message["content"])
+            message["content"] = [part for parts in each for part in parts]
 
     def _plain(self, row: Row, is_written: bool) -> Iterator[Turn]:
         row.ignored += row.variables
@@ -172,11 +151,11 @@ class Encoder:
         documents: list[Document] = []
         ids: list[int] = []
         spans: list[slice] = []
-        images = 0
+        places = 0
 
         def close(ids: list[int]) -> None:
             if spans:
-                documents.append(self._document(ids, spans, images, item.row))
+                documents.append(self._document(ids, spans, places, item.row))
                 spans.clear()
 
         for turn in item.turns:
@@ -188,7 +167,7 @@ class Encoder:
                 ids = []
             if item.is_plain:
                 prompt, whole = self.tokens.opened(prompt), self.tokens.opened(whole)
-            start, images = len(ids) + len(prompt), turn.images
+            start, places = len(ids) + len(prompt), turn.places
             whole += _listed(turn.end)
             if whole[: len(prompt)] == prompt:
                 spans.append(slice(start, len(ids) + len(whole)))
@@ -203,7 +182,7 @@ class Encoder:
             )
         return documents
 
-    def _document(self, tokens: list[int], spans: list[slice], images: int, row: Row) -> Document:
+    def _document(self, tokens: list[int], spans: list[slice], places: int, row: Row) -> Document:
         if (highest := max(tokens, default=0)) >= self.vocab_size:
             token = self.processor.tokenizer.convert_ids_to_tokens(highest)
             raise ValueError(
@@ -214,27 +193,39 @@ class Encoder:
         for span in spans:
             is_target[span] = True
         is_target[:1] = False  # Nothing predicts it.
-        return self._with_images(ids, is_target, row.images[:images])
+        return self._with_media(ids, is_target, row.media, places)
 
-    def _with_images(self, ids: np.ndarray, is_target: np.ndarray, images: list[Any]) -> Document:
-        if (ids == self.processor._video_token_id).any():
-            raise ValueError("the row's text has a video placeholder, and a row holds no video")
-        places = np.flatnonzero(ids == self.processor._image_token_id)
-        if len(places) != len(images):
-            raise ValueError(
-                f"the row has {counted(len(images), 'image')}, and its text "
-                f"{counted(len(places), 'image placeholder')}"
-            )
-        if not images:
+    def _with_media(
+        self, ids: np.ndarray, is_target: np.ndarray, media: list[Any], places: int
+    ) -> Document:
+        """Repeat the placeholders of the media that take the first `places`."""
+        processor, firsts, lengths, kinds = self.processor, [], list[int](), list[str]()
+        for item in media:
+            if len(lengths) >= places:
+                break
+            firsts.append(len(lengths))
+            lengths += item.lengths if isinstance(item, Clip) else processor._image_lengths([item])
+            kinds += ["video" if isinstance(item, Clip) else "image"] * (len(lengths) - len(kinds))
+        marks = {"video": processor._video_token_id, "image": processor._image_token_id}
+        for kind, mark in marks.items():
+            if (found := int((ids == mark).sum())) != kinds.count(kind):
+                raise ValueError(
+                    f"the row's text has {counted(found, f'{kind} placeholder')}, and its {kind}s "
+                    f"need {kinds.count(kind)}"
+                )
+        if not firsts:
             return Document(ids, is_target)
-        repeats = np.ones(len(ids), int)
-        repeats[places] = self.processor._image_lengths(images)
-        starts = tuple((repeats.cumsum() - repeats)[places].tolist())
-        return Document(ids.repeat(repeats), is_target.repeat(repeats), tuple(images), starts)
+        repeats, slots = np.ones(len(ids), int), np.flatnonzero(processor._is_placeholder(ids))
+        repeats[slots] = lengths
+        starts = tuple((repeats.cumsum() - repeats)[slots[firsts]].tolist())
+        kept = tuple(media[: len(starts)])
+        return Document(ids.repeat(repeats), is_target.repeat(repeats), kept, starts)
 
-    def _require_readable(self, images: Iterable[Any]) -> None:
+    def _require_readable(self, media: Iterable[Any]) -> None:
         """A file that was cut short has a sound header, and would end the run at its batch."""
-        for image in images:
+        # A video file was decoded when its frames were counted.
+        stills = (x for x in media if not (isinstance(x, Clip) and isinstance(x.source, Path)))
+        for image in (image for item in stills for image in sources_of(item)):
             if not isinstance(image, Path):
                 read_image(image)
             elif image not in self.readable:

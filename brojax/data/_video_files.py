@@ -1,0 +1,86 @@
+"""Decodes video files with PyAV, a frame at a time, as a player shows them."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+_SLACK = 0.5  # The seconds by which a whole file may fall short of the length that it states.
+
+
+class Extent(NamedTuple):
+    frames: int
+    fps: float
+    size: tuple[int, int]  # The width and height, upright.
+
+
+def extent_of(file: Path) -> Extent:
+    """Found by decoding it all, since a header may not count the frames, or count them wrongly."""
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no video file {file}")
+    status = file.stat()
+    return _extent(file.absolute(), status.st_size, status.st_mtime_ns)
+
+
+def frames_at(file: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
+    """`indices` rise."""
+    with _opened(file) as (container, stream):
+        frames = enumerate(container.decode(stream))
+        for index in indices:
+            if (frame := next((f for number, f in frames if number == index), None)) is None:
+                raise ValueError(f"{file} has become shorter since it was first read")
+            yield _upright(frame)
+
+
+@functools.lru_cache(maxsize=2**16)  # Many rows may ask about one video.
+def _extent(file: Path, *_version: int) -> Extent:
+    with _opened(file) as (container, stream):
+        count, size, times, reach = 0, (0, 0), list[float](), 0.0
+        for packet in container.demux():  # The sound too, which may last longer.
+            if (start := packet.dts if packet.pts is None else packet.pts) is not None:
+                reach = max(reach, float((start + (packet.duration or 0)) * packet.time_base))
+            for frame in packet.decode() if packet.stream is stream else ():
+                if frame.is_corrupt:
+                    raise ValueError(f"{file} is a damaged video, at frame {count}")
+                count, size = count + 1, size if count else _upright(frame).size
+                times[1:] = [frame.time or 0.0]  # Of the first frame and the last.
+        stated, rate = (container.duration or 0) / 1e6, stream.average_rate
+    if not count:
+        raise ValueError(f"{file} is a video with no frame")
+    fps = float(rate or (count - 1) / (times[-1] - times[0] or 1) or 1)
+    if reach + 1 / fps + _SLACK < stated:
+        raise ValueError(
+            f"{file} is an incomplete video: it ends after {reach:.1f} of {stated:.1f} seconds"
+        )
+    return Extent(count, fps, size)
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[tuple[Any, Any]]:
+    if importlib.util.find_spec("av") is None:
+        raise ValueError(
+            f"reading {file} needs PyAV, which brojax's extra `video` installs: "
+            'pip install "brojax[video]"'
+        )
+    import av
+
+    try:
+        # A file may be a playlist, whose addresses FFmpeg would otherwise fetch.
+        only_files = {"protocol_whitelist": "file"}
+        with av.open(str(file.absolute()), container_options=only_files) as container:
+            cover = av.stream.Disposition.attached_pic
+            streams = [s for s in container.streams.video if not s.disposition & cover]
+            if not streams or container.format.name == "tty":  # FFmpeg would film a text.
+                raise ValueError(f"{file} holds no video, only sound or text")
+            streams[0].codec_context.thread_type = "AUTO"
+            yield container, streams[0]
+    except av.FFmpegError as error:
+        raise ValueError(f"{file} is damaged, empty or not a video: {error.strerror}") from None
+
+
+def _upright(frame: Any) -> Image.Image:
+    return frame.to_image().rotate(frame.rotation, expand=True)
