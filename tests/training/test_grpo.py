@@ -91,7 +91,7 @@ def test_it_learns_compiles_once_and_resumes_exactly(folder, tmp_path):
     assert counts[1] == counts[-1]
     assert records[-1]["eval_reward"] > records[0]["eval_reward"] + 1
 
-    def fails_at_last(replies, rows, calls=iter(range(100))):  # noqa: B008
+    def fails_at_last(replies, rows, calls=iter(range(100))):
         return letters(replies, rows) if next(calls) < 8 else [np.nan] * 8
 
     with pytest.raises(ValueError, match=r"a reply to row \d got the reward nan"):
