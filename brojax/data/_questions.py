@@ -26,15 +26,7 @@ from brojax.data._videos import Video
 
 _OF_A_PROMPT = (
     *("context", "history", "system", "system_prompt", "tools", "functions"),
-    *(
-        "chat_template_kwargs",
-        "image",
-        "images",
-        "video",
-        "videos",
-        "audio",
-        "audios",
-    ),
+    *("chat_template_kwargs", "image", "images", "video", "videos", "audio", "audios"),
 )
 
 

@@ -14,10 +14,11 @@ from brojax.ops._checks import Checks
 from brojax.training._reference import without_dropout
 
 IS_CHOSEN = "is_chosen"
+BETA = 0.1
 
 
 def dpo_loss(
-    model: LanguageModel, batch: Mapping[str, Any], reference: LanguageModel, *, beta: float = 0.1
+    model: LanguageModel, batch: Mapping[str, Any], reference: LanguageModel, *, beta: float = BETA
 ) -> tuple[tuple[Array, Array], dict[str, Any]]:
     """The `loss_fn` for preference pairs: `-log sigmoid(margin)` for each.
 
@@ -30,12 +31,16 @@ def dpo_loss(
             `is_chosen` [B, T], which marks each chosen document. Its rejected one comes next.
         beta: the larger it is, the nearer the model stays to the reference.
     """
-    check = Checks("dpo_loss")
-    check.require(0 < beta < math.inf, "beta", f"is {beta}", "to be above 0")
+    check, beta = Checks("dpo_loss"), checked_beta(beta)
     check.require(IS_CHOSEN in batch, "batch", f"has no {IS_CHOSEN}", "to hold preference pairs")
     inputs = model_inputs(batch)
     fixed = lax.stop_gradient(reference.log_probs(**inputs))
     return pair_terms(beta * (without_dropout(model).log_probs(**inputs) - fixed), batch[IS_CHOSEN])
+
+
+def checked_beta(beta: float) -> float:
+    Checks("dpo_loss").require(0 < beta < math.inf, "beta", f"is {beta}", "to be above 0")
+    return beta
 
 
 def model_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:

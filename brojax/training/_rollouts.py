@@ -46,11 +46,9 @@ class Sampler:
         return [self._batch(replies[at : at + rows]) for at in range(0, len(replies), rows)]
 
     def _replies(self, prompts: Sequence[Prompt], samples: int, key: jax.Array) -> list[Reply]:
+        arrays = [prompt.arrays for prompt in prompts]
         # At one width, any prompts get a cache of one size.
-        arrays, width = (
-            [p.arrays for p in prompts],
-            self.shape[1] - self.generation["max_new_tokens"],
-        )
+        width = self.shape[1] - self.generation["max_new_tokens"]
         prepared = [self.model.prepare(**own, pad_to=width) for own in arrays]
         new = generate(
             self.model, prepared, samples=samples, key=key, details=True, **self.generation

@@ -1,38 +1,46 @@
 """What `brojax evaluate` measures."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from brojax.data._dataset import Dataset
 from brojax.models._language_model import LanguageModel, next_targets
 from brojax.ops._losses import IGNORED
 from brojax.ops._token_scores import is_likeliest, log_probs
-from brojax.training._dpo import IS_CHOSEN, by_pair, model_inputs, pair_means, pair_terms
+from brojax.training._dpo import (
+    BETA,
+    IS_CHOSEN,
+    by_pair,
+    checked_beta,
+    model_inputs,
+    pair_means,
+    pair_terms,
+)
 from brojax.training._objective import evaluate
 
 
-def scores(
-    model: LanguageModel,
-    data: Dataset,
-    *,
-    reference: LanguageModel | None,
-    beta: float,
-    mesh: jax.sharding.Mesh | None,
+def of_tokens(
+    model: LanguageModel, data: Iterable[Any], mesh: jax.sharding.Mesh | None
 ) -> dict[str, float]:
-    if not data._has_pairs:
-        measured = evaluate(model, data, loss_fn=_of_tokens, mesh=mesh)
-        with np.errstate(over="ignore"):
-            return {
-                "loss": measured["loss"],
-                "perplexity": float(np.exp(measured["loss"])),
-            } | measured
-    of_pairs = functools.partial(_of_pairs, beta=beta)
-    measured = evaluate(model, data, loss_fn=of_pairs, reference=reference, mesh=mesh)
+    measured = evaluate(model, data, loss_fn=_of_tokens, mesh=mesh)
+    with np.errstate(over="ignore"):
+        perplexity = float(np.exp(measured["loss"]))
+    return {"loss": measured["loss"], "perplexity": perplexity} | measured
+
+
+def of_pairs(
+    model: LanguageModel,
+    data: Iterable[Any],
+    mesh: jax.sharding.Mesh | None,
+    reference: LanguageModel | None,
+    beta: float | None,
+) -> dict[str, float]:
+    loss_fn = functools.partial(_of_pairs, beta=checked_beta(BETA if beta is None else beta))
+    measured = evaluate(model, data, loss_fn=loss_fn, reference=reference, mesh=mesh)
     if reference is None:
         del measured["loss"]
     return measured

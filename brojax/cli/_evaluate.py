@@ -1,0 +1,100 @@
+"""`brojax evaluate`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import brojax
+from brojax._disk import local_path
+from brojax.cli._devices import parse_mesh
+from brojax.cli._loading import (
+    Adapter,
+    Int8,
+    Loader,
+    MaxPixels,
+    Revision,
+    TemplateVariables,
+    parse_variables,
+)
+from brojax.cli._runtime import Model, note, runtime
+
+
+def evaluate(
+    model: Model,
+    data: Annotated[Path, Argument(metavar="DATA", help="A text, JSON or JSON Lines file.")],
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    adapter: Adapter = None,
+    reference: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="For DPO's figures. With --adapter, MODEL without it."),
+    ] = None,
+    beta: Annotated[float | None, Option(help="For DPO's figures. By default 0.1.")] = None,
+    dpo: Annotated[
+        bool | None, Option(help="Score preferences. By default, if the rows hold only those.")
+    ] = None,
+    seq_len: Annotated[
+        int | None, Option(min=2, help="Tokens in a row. By default 512 on a CPU, else 2048.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Rows over all devices. By default one for each.")
+    ] = None,
+    chat: Annotated[bool, Option(help="Put prompts and completions in the chat template.")] = True,
+    chat_template_kwargs: TemplateVariables = None,
+    max_pixels: MaxPixels = None,
+    int8: Int8 = False,
+    mesh: Annotated[str | None, Option(help="Such as fsdp=8, or data=2,fsdp=4.")] = None,
+    revision: Revision = None,
+) -> None:
+    """Score a model on a file of rows: its loss and accuracy, or how often it prefers rightly."""
+    from brojax.training._scores import of_pairs, of_tokens
+    from brojax.training._tasks import usual_seq_len
+
+    if not (data := local_path(data)).exists():
+        raise FileNotFoundError(f"there is no file {data}")
+    variables = parse_variables(chat_template_kwargs)
+    options: dict[str, Any] = {"max_pixels": max_pixels, "chat_template_kwargs": variables}
+    own = Loader("evaluate", model, revision=revision, adapter=adapter, **options)
+    other = Loader("evaluate", reference, revision=None, adapter=None) if reference else None
+    if other and not _vocabulary(other).items() <= _vocabulary(own).items():
+        raise ValueError(f"--reference needs the tokens of {model}, and {reference} has others")
+    devices = parse_mesh(mesh)
+
+    with runtime() as dtype:
+        loaded = own.model(dtype, int8=int8, mesh=devices)
+        shape = {"seq_len": seq_len or usual_seq_len(loaded)}
+        shape["batch_size"] = batch_size or (devices.size if devices else 1)
+        rows = brojax.load_dataset(data, own.processor, loaded, **shape, chat=chat, preferences=dpo)
+        note(rows.summary)
+        if reference and not rows._has_pairs:
+            raise ValueError("--reference is for DPO, which needs rows with chosen and rejected")
+        if beta is not None and not (rows._has_pairs and (reference or adapter)):
+            raise ValueError("--beta is for DPO, which needs pairs, and --reference or --adapter")
+        fixed = brojax.without_adapters(loaded) if adapter else None
+        if other:
+            fixed = other.model(dtype, int8=int8, mesh=devices)
+            brojax.grow_vocabulary(fixed, own.processor)
+        if rows._has_pairs:
+            figures = of_pairs(loaded, _shown(rows), devices, fixed, beta)
+        else:
+            figures = of_tokens(loaded, _shown(rows), devices)
+
+    if as_json:
+        print(json.dumps({name: x if math.isfinite(x) else None for name, x in figures.items()}))
+    else:
+        width = max(map(len, figures))
+        print("\n".join(f"{name:{width}}  {x:.5g}" for name, x in figures.items()))
+
+
+def _vocabulary(loader: Loader) -> dict[str, int]:
+    return loader.processor.tokenizer.get_vocab()
+
+
+def _shown(batches: Any) -> Any:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    return track(batches, "", console=console, transient=True, disable=not console.is_terminal)
