@@ -1,6 +1,5 @@
 """SmolLM2-135M answers many prompts of mixed lengths, each until it stops by itself."""
 
-import functools
 import itertools
 
 import numpy as np

@@ -30,7 +30,7 @@ def written(file, rows):
 
 
 def replies(model, folder, rows, field):
-    """For each row, the log-probabilities of its reply's tokens, and whether each is the likeliest."""
+    """For each reply, its tokens' log-probabilities, and whether each is the likeliest."""
     processor, logits = brojax.load_processor(folder), jax.jit(lambda model, ids: model(ids))
     for row in rows:
         (prompt,) = processor(messages=[{"role": "user", "content": row["prompt"]}])["input_ids"]

@@ -74,7 +74,7 @@ def test_a_step_follows_the_policy_gradient_of_its_own_replies(folder, monkeypat
     gradients, kl = jax.jit(jax.grad(loss, has_aux=True))(before := brojax.load(folder))
     moved = {name: weight - arrays(model)[name] for name, weight in arrays(before).items()}
     assert_close(moved, arrays(gradients), 1e-4)
-    expected = {"reward": 15 / 8, "length": lengths.mean(), "finished": stopped.mean(), "kl": kl}
+    expected = {"reward": 15 / 8, "length": lengths.mean(), "finished": stopped.mean(), "kl": float(kl)}
     assert {name: record[name] for name in expected} == pytest.approx(expected, 1e-4)
 
 
@@ -124,7 +124,7 @@ def test_prompts_with_images_on_a_mesh_whose_replies_hold_the_image_token(tmp_pa
     [
         ({"samples": 1}, "samples is 1"),
         ({"temperature": 0}, "temperature is 0; it needs to be above 0"),
-        ({"max_new_tokens": 500}, "needs to be at most 472, as row 5 takes 40 tokens"),
+        ({"max_new_tokens": 500}, "needs to be at most 472, as row 4 takes 40 tokens"),
         ({"reward": lambda *_: 1.0}, "reward returned 1.0; it needs to return a list of 8"),
         ({"reward": lambda *_: [None] * 8}, "it needs to return a list of 8 numbers"),
     ],
