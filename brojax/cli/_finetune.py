@@ -9,7 +9,7 @@ from brojax._disk import local_path
 from brojax._terminal import printable
 from brojax.cli._devices import joined_hosts, parse_mesh
 from brojax.cli._errors import LESS_MEMORY
-from brojax.cli._generate import TemplateVariables, parse_variables
+from brojax.cli._loading import TemplateVariables, parse_variables
 from brojax.cli._runtime import Model, note, runtime
 
 _DATA_HELP = "A text, JSON or JSON Lines file. For SAM, a folder with images/ and masks/."

@@ -1,6 +1,5 @@
 """`brojax generate`."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,14 +8,18 @@ from typer import Argument, Option
 
 import brojax
 from brojax._terminal import printable
+from brojax.cli._loading import (
+    Adapter,
+    Int8,
+    Loader,
+    MaxPixels,
+    Revision,
+    TemplateVariables,
+    parse_variables,
+)
 from brojax.cli._runtime import Model, runtime
 
 _SHORT_PROMPT = 256  # Tokens: as many as the reply has by default.
-
-TemplateVariables = Annotated[
-    str | None,
-    Option(metavar="JSON", help='The chat template\'s variables: {"enable_thinking": false}.'),
-]
 
 
 def generate(
@@ -26,7 +29,7 @@ def generate(
         list[Path] | None, Option(metavar="FILE", help="An image to ask about. Repeat for more.")
     ] = None,
     min_pixels: Annotated[int | None, Option(min=1, help="Enlarge images below this area.")] = None,
-    max_pixels: Annotated[int | None, Option(min=1, help="Shrink images above this area.")] = None,
+    max_pixels: MaxPixels = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     chat: Annotated[bool, Option(help="Use the chat template, if the model has one.")] = True,
     chat_template_kwargs: TemplateVariables = None,
@@ -39,7 +42,9 @@ def generate(
     top_k: Annotated[int | None, Option(min=1, help="Draw from this many tokens.")] = None,
     top_p: Annotated[float, Option(min=0, max=1, help="Draw from this much probability.")] = 1.0,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the draws.")] = 0,
-    int8: Annotated[bool, Option("--int8", help="Hold the linear layers as int8.")] = False,
+    int8: Int8 = False,
+    adapter: Adapter = None,
+    revision: Revision = None,
 ) -> None:
     """Answer a prompt, and print the text as it comes."""
     import jax
@@ -48,19 +53,18 @@ def generate(
 
     if (variables := parse_variables(chat_template_kwargs)) and not chat:
         raise ValueError("--chat-template-kwargs needs a chat template, and none is in use")
-    processor = brojax.load_processor(
-        model, min_pixels=min_pixels, max_pixels=max_pixels, chat_template_kwargs=variables
-    )
+    options = {
+        "min_pixels": min_pixels,
+        "max_pixels": max_pixels,
+        "chat_template_kwargs": variables,
+    }
+    loader = Loader("generate", model, revision=revision, adapter=adapter, **options)
+    processor = loader.processor
     arrays = _encode(processor, prompt, image or [], system, chat, variables)
     with runtime() as dtype:
         # A CPU decodes faster from 16-bit weights, but widens them for each piece of a prompt.
         as_stored = dtype == "float32" and arrays["input_ids"].shape[1] <= _SHORT_PROMPT
-        loaded = brojax.load(model, dtype=None if as_stored else dtype)
-        if not isinstance(loaded, brojax.models.LanguageModel):
-            kind = type(loaded).__name__
-            raise ValueError(f"generate needs a language model, and {model} is a {kind}")
-        if int8:
-            brojax.quantize(loaded)
+        loaded = loader.model(None if as_stored else dtype, int8=int8)
         room = loaded.config.context_length - arrays["input_ids"].shape[1]
         stops = stop_ids(dict(loaded._origin.files), loaded.config, processor._stop_ids())
         printer = _Printer(processor, stops)
@@ -78,12 +82,6 @@ def generate(
         printer.finish()
 
 
-def parse_variables(text: str | None) -> dict[str, Any]:
-    from brojax.checkpoint._folder import parse_json
-
-    return {} if text is None else parse_json(os.fsencode(text), "--chat-template-kwargs")
-
-
 def _encode(
     processor: Any,
     prompt: str,
@@ -93,11 +91,8 @@ def _encode(
     variables: dict[str, Any],
 ) -> Any:
     """The images come before the prompt, unless it has a marker where each one goes."""
-    from brojax.data._processor import TextProcessor
     from brojax.data._template import Template
 
-    if not isinstance(processor, TextProcessor):
-        raise ValueError("generate needs a language model, and this one has no tokenizer")
     if images and not processor._image_marker:
         raise ValueError("--image needs a Qwen-VL, and this model reads only text")
     options: dict[str, Any] = {"images": images} if images else {}

@@ -1,0 +1,67 @@
+"""Loads a language model and its processor, for the commands that run one and do not train it."""
+
+import os
+from typing import Annotated, Any
+
+from typer import Option
+
+import brojax
+
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub id.")]
+Adapter = Annotated[
+    str | None, Option(metavar="DIR|ID", help="Add this LoRA adapter, without merging it.")
+]
+Int8 = Annotated[bool, Option("--int8", help="Hold the linear layers as int8.")]
+MaxPixels = Annotated[int | None, Option(min=1, help="Shrink images above this area.")]
+TemplateVariables = Annotated[
+    str | None,
+    Option(metavar="JSON", help='The chat template\'s variables: {"enable_thinking": false}.'),
+]
+
+
+def parse_variables(text: str | None) -> dict[str, Any]:
+    from brojax.checkpoint._folder import parse_json
+
+    return {} if text is None else parse_json(os.fsencode(text), "--chat-template-kwargs")
+
+
+class Loader:
+    """The processor is there at once, so that a command can check its inputs before `model`.
+
+    `command` is its name, for errors. `options` go to `load_processor`.
+    """
+
+    def __init__(
+        self, command: str, name: str, *, revision: str | None, adapter: str | None, **options: Any
+    ) -> None:
+        from brojax.checkpoint._folder import ADAPTER_CONFIG, COMPANIONS, commits_of, locate
+        from brojax.data._processor import TextProcessor
+
+        self._command, self._name, self._adapter = command, name, adapter
+        # A branch may move between reading the tokenizer and reading the weights.
+        self._commit = dict(commits_of(name, locate(name, revision))).get(name)
+        if adapter is not None:
+            from brojax.training._job import _check_adapter
+
+            _check_adapter(locate(adapter, patterns=[ADAPTER_CONFIG, *COMPANIONS]))
+        self.processor = brojax.load_processor(
+            name, revision=self._commit, adapter=adapter, **options
+        )
+        if not isinstance(self.processor, TextProcessor):
+            raise ValueError(f"{command} needs a language model, and {name} has no tokenizer")
+
+    def model(self, dtype: str | None, *, int8: bool = False) -> Any:
+        """With the adapter, and a row for each of its tokens. `dtype` is as for `load`."""
+        model = brojax.load(self._name, revision=self._commit, dtype=dtype)
+        if not isinstance(model, brojax.models.LanguageModel):
+            kind = type(model).__name__
+            raise ValueError(
+                f"{self._command} needs a language model, and {self._name} is a {kind}"
+            )
+        if int8:
+            brojax.quantize(model)
+        if self._adapter is not None:
+            brojax.load_lora(model, self._adapter)
+            brojax.grow_vocabulary(model, self.processor)
+            model.eval()
+        return model
