@@ -10,6 +10,7 @@ import typer
 
 from brojax.cli._doctor import doctor
 from brojax.cli._errors import explain
+from brojax.cli._evaluate import evaluate
 from brojax.cli._finetune import finetune
 from brojax.cli._generate import generate
 from brojax.cli._inspect import inspect
@@ -21,7 +22,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (finetune, generate, segment, inspect, doctor):
+for _command in (finetune, evaluate, generate, segment, inspect, doctor):
     _app.command()(_command)
 
 

@@ -11,6 +11,7 @@ LESS_MEMORY = {
         "lower --batch-size (--accumulate makes up for it), --seq-len or --max-pixels, or pass "
         "--remat or --int8; if the weights themselves do not fit, use --lora-rank or --mesh"
     ),
+    "evaluate": "lower --batch-size, --seq-len or --max-pixels, or pass --int8 or --mesh",
     "generate": "pass --int8, or lower --max-new-tokens or --max-pixels",
     "segment": "lower --image-size",
 }

@@ -49,6 +49,7 @@ def evaluate(
     revision: Revision = None,
 ) -> None:
     """Score a model on a file of rows: its loss and accuracy, or how often it prefers rightly."""
+    from brojax.training._progress import tracked
     from brojax.training._scores import of_pairs, of_tokens
     from brojax.training._tasks import usual_seq_len
 
@@ -76,10 +77,11 @@ def evaluate(
         if other:
             fixed = other.model(dtype, int8=int8, mesh=devices)
             brojax.grow_vocabulary(fixed, own.processor)
+        batches = tracked(rows, "Scoring")
         if rows._has_pairs:
-            figures = of_pairs(loaded, _shown(rows), devices, fixed, beta)
+            figures = of_pairs(loaded, batches, devices, fixed, beta)
         else:
-            figures = of_tokens(loaded, _shown(rows), devices)
+            figures = of_tokens(loaded, batches, devices)
 
     if as_json:
         print(json.dumps({name: x if math.isfinite(x) else None for name, x in figures.items()}))
@@ -90,11 +92,3 @@ def evaluate(
 
 def _vocabulary(loader: Loader) -> dict[str, int]:
     return loader.processor.tokenizer.get_vocab()
-
-
-def _shown(batches: Any) -> Any:
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    return track(batches, "", console=console, transient=True, disable=not console.is_terminal)

@@ -50,9 +50,9 @@ class Loader:
         if not isinstance(self.processor, TextProcessor):
             raise ValueError(f"{command} needs a language model, and {name} has no tokenizer")
 
-    def model(self, dtype: str | None, *, int8: bool = False) -> Any:
+    def model(self, dtype: str | None, *, int8: bool = False, mesh: Any = None) -> Any:
         """With the adapter, and a row for each of its tokens. `dtype` is as for `load`."""
-        model = brojax.load(self._name, revision=self._commit, dtype=dtype)
+        model = brojax.load(self._name, revision=self._commit, dtype=dtype, mesh=mesh)
         if not isinstance(model, brojax.models.LanguageModel):
             kind = type(model).__name__
             raise ValueError(

@@ -3,12 +3,13 @@
 import datetime
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, track
 
 from brojax._terminal import printable
 from brojax.sharding._hosts import is_first
@@ -17,6 +18,13 @@ from brojax.training._records import HELD_OUT, Record, is_held_out, is_metric, n
 _SECONDS_BETWEEN_LINES = 20
 
 _MOST_PANELS = 9  # The plot is drawn again at each checkpoint.
+
+
+def tracked(items: Any, description: str) -> Iterable[Any]:
+    """The items, with a bar on a terminal while they last."""
+    console = Console(stderr=True)
+    is_shown = console.is_terminal and is_first()
+    return track(items, description, console=console, transient=True, disable=not is_shown)
 
 
 class Display:

@@ -7,8 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from rich.console import Console
-from rich.progress import track
 
 from brojax._disk import local_path
 from brojax.checkpoint._folder import Source
@@ -16,7 +14,8 @@ from brojax.data._images import read_image
 from brojax.data._summary import counted
 from brojax.models.sam import Sam
 from brojax.ops._checks import Checks
-from brojax.sharding._hosts import is_first, to_host
+from brojax.sharding._hosts import to_host
+from brojax.training._progress import tracked
 from brojax.training._recipe import Recipe
 from brojax.vision._mask_batches import HeldOutBatches, TrainingBatches
 from brojax.vision._mask_files import Pair, find_pairs, match_files, read_labels
@@ -148,14 +147,8 @@ def _embed(model: Sam, processor: SamProcessor, pairs: Sequence[Pair]) -> dict[P
     shape = (len(pairs), model.config.vision_config.output_channels, side, side)
     if any(isinstance(weight, jax.ShapeDtypeStruct) for weight in jax.tree.leaves(model)):
         return dict.fromkeys(pairs, np.zeros(shape[1:], model.dtype))  # A dry run needs no values.
-    console = Console(stderr=True)
-    shown = {
-        "console": console,
-        "transient": True,
-        "disable": not (console.is_terminal and is_first()),
-    }
     with tempfile.TemporaryFile() as file:
-        for pair in track(pairs, "Encoding the images", **shown):  # type: ignore[arg-type]
+        for pair in tracked(pairs, "Encoding the images"):
             embedding = _encode(model, processor._fit_pixels(read_image(pair.image))[None])
             file.write(to_host(embedding).tobytes())
         file.flush()

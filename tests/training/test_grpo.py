@@ -74,7 +74,12 @@ def test_a_step_follows_the_policy_gradient_of_its_own_replies(folder, monkeypat
     gradients, kl = jax.jit(jax.grad(loss, has_aux=True))(before := brojax.load(folder))
     moved = {name: weight - arrays(model)[name] for name, weight in arrays(before).items()}
     assert_close(moved, arrays(gradients), 1e-4)
-    expected = {"reward": 15 / 8, "length": lengths.mean(), "finished": stopped.mean(), "kl": float(kl)}
+    expected = {
+        "reward": 15 / 8,
+        "length": lengths.mean(),
+        "finished": stopped.mean(),
+        "kl": float(kl),
+    }
     assert {name: record[name] for name in expected} == pytest.approx(expected, 1e-4)
 
 
