@@ -18,6 +18,7 @@ from .checkpoint import save_weights as save_weights
 from .data import load_dataset as load_dataset
 from .data import load_processor as load_processor
 from .generation import generate as generate
+from .generation import sampling_settings as sampling_settings
 from .models._registry import register as register
 from .segmentation import SamPredictor as SamPredictor
 from .training import dpo_loss as dpo_loss

@@ -81,10 +81,9 @@ def main():
         resume=True,
     )
 
-    prompts = [model.prepare(**processor(messages=row["prompt"])) for row in held_out[:8:2]]
-    for row, ids in zip(
-        held_out[::2], brojax.generate(model, prompts, max_new_tokens=12), strict=False
-    ):
+    shown = held_out[:8:2]
+    prompts = [model.prepare(**processor(messages=row["prompt"])) for row in shown]
+    for row, ids in zip(shown, brojax.generate(model, prompts, max_new_tokens=12), strict=True):
         print(row["prompt"][-1]["content"], repr(processor.decode(ids)))
     brojax.save_lora(model, out / "adapter", base_model=MODEL)
     before, after = records[0]["eval_reward"], records[-1]["eval_reward"]

@@ -9,6 +9,7 @@ import pytest
 
 from brojax import ops
 from brojax.ops._linear_cross_entropy import projected_cross_entropy
+from brojax.ops._token_scores import Head, log_probs
 from tests import cards, compiler, gates
 from tests.ops.references import grouped_matmul_with_gradients, loss_with_gradients
 from tests.support import assert_close, normal
@@ -92,6 +93,24 @@ def test_the_loss_of_a_confident_model_on_its_embedding(way):
     expected = loss_with_gradients(x, table.T, targets)
     assert expected[0] / len(targets) < 0.01
     assert_close((total, (dx, dtable.T)), expected, 5e-3)
+
+
+@gates.every_way
+def test_log_probs_weigh_each_target_and_skip_slices_with_none(way):
+    """One weight for each half of the targets, which lie apart in two slices."""
+    x, w = normal(0, 2100, 64, dtype=BF16), normal(1, 64, 128, dtype=BF16) / 4
+    halves = np.full((2, len(x)), -100)
+    halves[0, 5:40], halves[1, -30:] = np.arange(35), np.arange(98, 128)
+    weights = np.where(halves[0] >= 0, 0.5, -2)
+
+    def weighted(x, w):
+        with ops.use_implementation("pallas"):
+            return weights @ log_probs(Head(x, w, "cv"), halves.max(0))
+
+    with cards.tracing_for(multiprocessors=2):
+        actual = way(jax.value_and_grad(weighted, (0, 1)), x, w)
+    each = (loss_with_gradients(x, w, targets) for targets in halves)
+    assert_close(actual, jax.tree.map(lambda a, b: 2 * b - 0.5 * a, *each), 5e-3)
 
 
 def shaped(*shape, dtype=BF16):
