@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from brojax.cli._chat import chat
 from brojax.cli._doctor import doctor
 from brojax.cli._errors import explain
 from brojax.cli._finetune import finetune
@@ -21,7 +22,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (finetune, generate, segment, inspect, doctor):
+for _command in (finetune, generate, chat, segment, inspect, doctor):
     _app.command()(_command)
 
 

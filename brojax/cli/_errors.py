@@ -11,7 +11,8 @@ LESS_MEMORY = {
         "lower --batch-size (--accumulate makes up for it), --seq-len or --max-pixels, or pass "
         "--remat or --int8; if the weights themselves do not fit, use --lora-rank or --mesh"
     ),
-    "generate": "pass --int8, or lower --max-new-tokens or --max-pixels",
+    "generate": "pass --int8, or lower --max-new-tokens, --max-pixels or --slots",
+    "chat": "pass --int8, or lower --max-new-tokens",
     "segment": "lower --image-size",
 }
 

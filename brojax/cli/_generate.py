@@ -1,85 +1,106 @@
 """`brojax generate`."""
 
-import sys
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Context, Option
 
-import brojax
-from brojax._terminal import printable
-from brojax.cli._loading import (
-    Adapter,
-    Int8,
-    Loader,
-    MaxPixels,
-    Revision,
-    TemplateVariables,
-    parse_variables,
-)
+from brojax.cli import _loading as loading
+from brojax.cli import _replying as replying
 from brojax.cli._runtime import Model, runtime
-
-_SHORT_PROMPT = 256  # Tokens: as many as the reply has by default.
 
 
 def generate(
+    context: Context,
     model: Model,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="A question, or a text to continue.")],
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="A question, or a text to continue.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer each row of a JSON or JSON Lines file.")
+    ] = None,
+    samples: Annotated[int, Option(min=1, help="Replies to each prompt.")] = 1,
+    slots: Annotated[
+        int | None, Option(min=1, help="Replies made at once. By default 16 on a CPU, else 64.")
+    ] = None,
     image: Annotated[
         list[Path] | None, Option(metavar="FILE", help="An image to ask about. Repeat for more.")
     ] = None,
     min_pixels: Annotated[int | None, Option(min=1, help="Enlarge images below this area.")] = None,
-    max_pixels: MaxPixels = None,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    max_pixels: loading.MaxPixels = None,
     chat: Annotated[bool, Option(help="Use the chat template, if the model has one.")] = True,
-    chat_template_kwargs: TemplateVariables = None,
-    max_new_tokens: Annotated[
-        int | None, Option(min=1, help="By default 256, or what the context has room for.")
-    ] = None,
-    temperature: Annotated[
-        float, Option(min=0, help="0 takes the likeliest token, whatever --top-k and --top-p are.")
-    ] = 0.0,
-    top_k: Annotated[int | None, Option(min=1, help="Draw from this many tokens.")] = None,
-    top_p: Annotated[float, Option(min=0, max=1, help="Draw from this much probability.")] = 1.0,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the draws.")] = 0,
-    int8: Int8 = False,
-    adapter: Adapter = None,
-    revision: Revision = None,
+    system: replying.System = None,
+    thinking: replying.Thinking = None,
+    chat_template_kwargs: loading.TemplateVariables = None,
+    max_new_tokens: replying.MaxNewTokens = None,
+    stop: replying.Stop = None,
+    temperature: replying.Temperature = None,
+    top_k: replying.TopK = None,
+    top_p: replying.TopP = None,
+    min_p: replying.MinP = None,
+    repetition_penalty: replying.RepetitionPenalty = None,
+    presence_penalty: replying.PresencePenalty = None,
+    checkpoint_sampling: replying.CheckpointSampling = False,
+    seed: replying.Seed = 0,
+    adapter: loading.Adapter = None,
+    revision: loading.Revision = None,
+    int8: loading.Int8 = False,
 ) -> None:
-    """Answer a prompt, and print the text as it comes."""
-    import jax
+    """Answer a prompt, and print the text as it comes.
 
-    from brojax.data._stops import stop_ids
+    With --prompts or --samples, print a line of JSON for each reply.
+    """
+    if (prompt is None) == (prompts is None):
+        raise BadParameter("pass either PROMPT or --prompts")
+    if prompts is not None and (image or system is not None):
+        raise BadParameter("with --prompts, put the images and the system message in each row")
 
-    if (variables := parse_variables(chat_template_kwargs)) and not chat:
-        raise ValueError("--chat-template-kwargs needs a chat template, and none is in use")
-    options = {
-        "min_pixels": min_pixels,
-        "max_pixels": max_pixels,
-        "chat_template_kwargs": variables,
-    }
-    loader = Loader("generate", model, revision=revision, adapter=adapter, **options)
+    from brojax.data._questions import read_prompts
+    from brojax.generation._prompts import Prompts
+
+    choosing = replying.Choosing(context.params)
+    if (variables := loading.parse_variables(chat_template_kwargs)) and not chat:
+        raise _needs_a_template("--chat-template-kwargs")
+    if thinking is not None and not chat:
+        raise _needs_a_template("--thinking" if thinking else "--no-thinking")
+    options = {"min_pixels": min_pixels, "max_pixels": max_pixels, "revision": revision}
+    loader = loading.Loader(
+        "generate", model, adapter=adapter, chat_template_kwargs=variables, **options
+    )
     processor = loader.processor
-    arrays = _encode(processor, prompt, image or [], system, chat, variables)
+    replying.set_thinking(processor, thinking, variables)
+    if prompts is not None:
+        rows = read_prompts(prompts, processor, chat=chat)
+        lengths = [(len(row.ids), row.place) for row in rows]
+    else:
+        arrays = _encode(processor, prompt or "", image or [], system, chat, variables)
+        lengths = [(arrays["input_ids"].shape[1], "")]
+
     with runtime() as dtype:
-        # A CPU decodes faster from 16-bit weights, but widens them for each piece of a prompt.
-        as_stored = dtype == "float32" and arrays["input_ids"].shape[1] <= _SHORT_PROMPT
-        loaded = loader.model(None if as_stored else dtype, int8=int8)
-        room = loaded.config.context_length - arrays["input_ids"].shape[1]
-        stops = stop_ids(dict(loaded._origin.files), loaded.config, processor._stop_ids())
-        printer = _Printer(processor, stops)
-        brojax.generate(
-            loaded,
-            loaded.prepare(**arrays),
-            max_new_tokens=max_new_tokens or max(min(256, room), 1),
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            key=jax.random.key(seed),
-            stop_ids=stops,
-            callback=lambda ids: printer.add(int(ids[0])),
+        read = sum(length for length, _ in lengths)
+        loaded = loader.model(replying.weights_type(dtype, read, adapter), int8=int8)
+        limits = [_limit(loaded, length, max_new_tokens, place) for length, place in lengths]
+        sampling, stops, key = choosing.settle(loaded, processor)
+        if samples > 1 and sampling.temperature == 0:
+            raise ValueError("--samples needs a --temperature above 0, or all replies are the same")
+        is_one = prompts is None and samples == 1
+        batches = [loaded.prepare(**arrays)] if prompts is None else _Prepared(loaded, rows)
+        steps = Prompts(loaded, batches[0] if is_one else batches).decode(
+            limits, sampling, stops, key, samples=samples, slots=slots
         )
-        printer.finish()
+        if is_one:
+            reply = replying.Printed(stops)
+            reply.stream(steps)
+            reply.finish()
+        else:
+            _print_lines(steps, stops, samples)
+
+
+def _needs_a_template(flag: str) -> ValueError:
+    return ValueError(f"{flag} needs a chat template, and none is in use")
 
 
 def _encode(
@@ -105,28 +126,45 @@ def _encode(
         messages = [{"role": role, "content": text} for role, text in turns if text is not None]
         return processor(messages=messages, chat_template_kwargs=variables, **options)
     if system is not None:
-        raise ValueError("--system needs a chat template, and none is in use")
+        raise _needs_a_template("--system")
     return processor(prompt, **options)
 
 
-class _Printer:
-    """Prints tokens, holding back those that end in the middle of a character."""
+def _limit(model: Any, length: int, max_new_tokens: int | None, place: str) -> int:
+    """How many new tokens a prompt may get. `place` is where a file has it."""
+    from brojax.generation._prompts import check_room
 
-    def __init__(self, processor: Any, stop_ids: list[int]) -> None:
-        from tokenizers.decoders import DecodeStream
+    room = model.config.context_length - length
+    limit = max_new_tokens or max(min(replying.USUAL_REPLY, room), 1)
+    check_room(model, length, limit, place or "generate")
+    return limit
 
-        self.processor, self.stream = processor, DecodeStream(skip_special_tokens=True)
-        self.stop_ids = stop_ids
-        self.held_back: list[int] = []
 
-    def add(self, token: int) -> None:
-        if token not in self.stop_ids:
-            text = self.stream.step(self.processor.tokenizer.backend_tokenizer, token)
-            self.held_back = [] if text else [*self.held_back, token]
-            self._print(text or "")
+class _Prepared(Sequence[Any]):
+    """Each row as a batch, made on request, so that a file's images are never all in memory."""
 
-    def finish(self) -> None:
-        self._print(self.processor.decode(self.held_back) + "\n")
+    def __init__(self, model: Any, rows: Sequence[Any]) -> None:
+        self._model, self._rows = model, rows
 
-    def _print(self, text: str) -> None:
-        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._model.prepare(**self._rows[index].arrays)
+
+
+def _print_lines(steps: Iterable[Any], stops: Any, samples: int) -> None:
+    """Each reply as soon as it and all before it have ended."""
+    from brojax.generation._text import ReplyText
+
+    replies: dict[int, list[Any]] = defaultdict(list)
+    row = 0
+    for tokens in steps:
+        for token in tokens:
+            replies[token.row].append(token)
+        while row in replies and replies[row][-1].is_last:
+            own, reply = replies.pop(row), ReplyText(stops.processor, stops.ids, stops.strings)
+            text = "".join(reply.add(token.id) for token in own) + reply.finish()
+            line = {"index": row // samples, "sample": row % samples, "text": text}
+            print(json.dumps(line | {"tokens": len(own), "stopped": own[-1].stops}), flush=True)
+            row += 1

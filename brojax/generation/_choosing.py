@@ -95,6 +95,22 @@ def choose(
     return Choice(ids, log_probs, valid)
 
 
+def require_draws_by_row(key: PRNGKeyArray) -> None:
+    if not _makes_rows_apart(key):
+        raise ValueError(
+            "generate: with fewer slots than rows, a row's draws need JAX's default generator: a "
+            "threefry2x32 key, with jax_threefry_partitionable on; use that, or raise slots"
+        )
+
+
+@jax.jit
+def _makes_rows_apart(key: PRNGKeyArray) -> Bool[Array, ""]:
+    """Whether `_gumbel_row` holds for this kind of key, under JAX's settings as they are now."""
+    one = jnp.int32(1)
+    whole = jax.random.gumbel(jax.random.fold_in(key, one), (2, 4), jnp.float32)
+    return jnp.allclose(_gumbel_row(key, 4, one, one), whole[1], atol=1e-4)
+
+
 def _gumbel_row(key: PRNGKeyArray, size: int, step: Array, row: Array) -> Float[Array, " V"]:
     """One row of the noise that `jax.random.categorical` would make for all rows at this step.
 

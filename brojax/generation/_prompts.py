@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int, PRNGKeyArray
 
 from brojax._target import target
-from brojax.generation._choosing import Sampling
+from brojax.generation._choosing import Sampling, require_draws_by_row
 from brojax.generation._decoder import Decoder, Rows
 from brojax.generation._loop import Loop, Request, Token
 from brojax.generation._stopping import Stops
@@ -23,7 +23,10 @@ _SHORTEST_OF_MANY, _MANY = 256, 16  # Or short prompts would spend their time cl
 
 
 class Prompts:
-    """The checked rows of one prepared batch, or of several."""
+    """The checked rows of one prepared batch, or of several.
+
+    It keeps only their ids, so a sequence that makes each batch on request holds few pixels.
+    """
 
     def __init__(
         self, model: LanguageModel, batch: Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -34,8 +37,13 @@ class Prompts:
                 "head that predicts tokens"
             )
         self.model, self.is_list = model, isinstance(batch, Sequence)
-        self.batches = [_checked(b) for b in (batch if isinstance(batch, Sequence) else [batch])]
-        self.ids = [ids for batch in self.batches for ids in _real_ids(batch)]
+        self.batches = batch if isinstance(batch, Sequence) else [batch]
+        self.ids: list[Int[np.ndarray, " T"]] = []
+        self._widest = self._with_padding = 0
+        for one in map(_checked, self.batches):
+            self.ids += _real_ids(one)
+            self._widest = max(self._widest, one["input_ids"].shape[1])
+            self._with_padding = max(self._with_padding, sum(piece_widths(model, one)))
         Checks("generate").require(self.ids, "batch", "is empty", "at least one prompt")
 
     def decode(
@@ -53,13 +61,15 @@ class Prompts:
         if slots is None:
             slots = (16 if target().is_cpu else 64) if self.is_list else count
         slots = min(slots, count)
+        if slots < count and sampling.temperature > 0:
+            require_draws_by_row(key)
         is_one_batch = not self.is_list and samples == 1 and slots == count
         shortest = _SHORTEST_CACHE if is_one_batch or slots < _MANY else _SHORTEST_OF_MANY
-        length = cache_length(self.model, self.batches, max(max_new_tokens), shortest)
-        decoder = Decoder(self.model, length)
+        needed = max(self._with_padding, self._widest + max(max_new_tokens))
+        decoder = Decoder(self.model, cache_length(needed, shortest))
         requests: Any = map(Request, range(count), self.ids, max_new_tokens)
         if is_one_batch:
-            rows = decoder.feed(decoder.empty(count), self.batches[0])
+            rows = decoder.feed(decoder.empty(count), _checked(self.batches[0]))
         else:
             requests = self._fed_singly(decoder, requests, samples)
             first = next(requests)
@@ -70,29 +80,29 @@ class Prompts:
     def _fed_singly(
         self, decoder: Decoder, requests: Iterator[Request], samples: int
     ) -> Iterator[Request]:
-        singles = (row for batch in self.batches for row in _single_rows(self.model, batch))
+        singles = (row for one in self.batches for row in _single_rows(self.model, _checked(one)))
         for request, single in zip(requests, singles, strict=True):
             fed = decoder.feed(decoder.empty(1), single)
             for sample in range(samples):
                 yield request._replace(row=request.row * samples + sample, fed=fed)
 
 
-def check_room(model: LanguageModel, length: int, max_new_tokens: int) -> None:
+def check_room(
+    model: LanguageModel, length: int, max_new_tokens: int, where: str = "generate"
+) -> None:
     if length + max_new_tokens > (context := model.config.context_length):
         raise ValueError(
-            f"generate: a prompt of {length} tokens and {max_new_tokens} new ones exceed the "
+            f"{where}: a prompt of {length} tokens and {max_new_tokens} new ones exceed the "
             f"model's context of {context} tokens"
         )
 
 
-def cache_length(
-    model: LanguageModel, batches: Sequence[Batch], more: int, shortest: int = _SHORTEST_CACHE
-) -> int:
-    """Room for any of the batches, with the padding of its pieces, and for `more` tokens."""
-    needed = 0
-    for batch in batches:
-        padded = sum(piece["input_ids"].shape[1] for piece in model._prompt_pieces(batch))
-        needed = max(needed, padded, batch["input_ids"].shape[1] + more)
+def piece_widths(model: LanguageModel, batch: Batch) -> Iterator[int]:
+    """A cache needs room for each piece's padding too."""
+    return (piece["input_ids"].shape[1] for piece in model._prompt_pieces(batch))
+
+
+def cache_length(needed: int, shortest: int = _SHORTEST_CACHE) -> int:
     return max(1 << (needed - 1).bit_length(), shortest)
 
 

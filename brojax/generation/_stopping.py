@@ -1,4 +1,4 @@
-"""What ends a row, and the text of one that is still growing."""
+"""What ends a row."""
 
 import contextlib
 import functools
@@ -10,27 +10,9 @@ import numpy as np
 from brojax.checkpoint._companions import TOKENIZERS
 from brojax.data import _stops, load_processor
 from brojax.data._tokenizer_files import as_folder
+from brojax.generation._text import TextStream
 from brojax.models._language_model import LanguageModel
 from brojax.ops._checks import Checks
-
-
-class TextStream:
-    """Decodes a token at a time, holding back those that end in the middle of a character."""
-
-    def __init__(self, processor: Any, *, skip_special_tokens: bool) -> None:
-        from tokenizers.decoders import DecodeStream
-
-        self._tokenizer, self._skips = processor.tokenizer.backend_tokenizer, skip_special_tokens
-        self._stream = DecodeStream(skip_special_tokens=skip_special_tokens)
-        self._held_back: list[int] = []
-
-    def add(self, token: int) -> str:
-        text = self._stream.step(self._tokenizer, token)
-        self._held_back = [] if text else [*self._held_back, token]
-        return text or ""
-
-    def held_back(self) -> str:
-        return self._tokenizer.decode(self._held_back, skip_special_tokens=self._skips)
 
 
 class Stops:

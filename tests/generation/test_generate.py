@@ -1,8 +1,12 @@
+import dataclasses
+import json
+
 import jax
 import numpy as np
 import pytest
 
 import brojax
+from brojax.generation import sampling_settings
 from brojax.generation._choosing import Sampling, choose
 from brojax.generation._decoder import Decoder, compiled_extend
 from tests.support import compilations
@@ -86,6 +90,38 @@ def test_draws_follow_the_key(model, greedy):
     assert (a != c).mean() > 0.5
     narrowed = generate(model, temperature=5.0, top_k=1, key=jax.random.key(0))
     np.testing.assert_array_equal(narrowed, greedy)
+
+
+def test_penalties_count_the_prompt_or_only_the_reply(model):
+    def first(**penalty):
+        return generate(model, max_new_tokens=30, **penalty)[0].tolist()
+
+    prompt, plain = set(IDS[0].tolist()), first()
+    assert len(set(plain)) < 30
+    present = first(presence_penalty=1e3)
+    assert len(set(present)) == 30
+    assert prompt & set(present)
+    assert not prompt & set(first(repetition_penalty=1e3)[:8])
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({}, {}),
+        ({"temperature": 0.6, "repetition_penalty": 1.1}, {"repetition_penalty": 1.1}),
+        ({"do_sample": True, "top_k": 0, "top_p": None}, {"temperature": 1}),
+        (
+            {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1},
+            {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1},
+        ),
+    ],
+)
+def test_the_checkpoints_sampling_settings(model, monkeypatch, stated, expected):
+    files = (("generation_config.json", json.dumps(stated).encode()),)
+    monkeypatch.setattr(model, "_origin", dataclasses.replace(model._origin, files=files))
+    off = {"temperature": 0, "top_k": None, "top_p": 1, "min_p": 0}
+    off |= {"repetition_penalty": 1, "presence_penalty": 0}
+    assert sampling_settings(model) == off | expected
 
 
 def test_broken_weights_raise(model):

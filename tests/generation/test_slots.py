@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import brojax
+from brojax.generation import _prompts
 from brojax.generation._decoder import Decoder
 from brojax.models import _registry
 from brojax.sharding import weight_sharding
@@ -16,6 +17,7 @@ from tests.models.ported import GPT2, TINY_GPT2
 from tests.models.qwen_vl.support import CONFIGS, prompts
 from tests.support import assert_close, compilations
 from tests.tiny import LLAMA, tiny_model, token_ids
+from tests.tiny_hybrids import QWEN3_NEXT, with_long_memories
 
 NEW, WIDTH = 6, 48
 PROMPTS = [token_ids(length, seed=length) for length in (33, 2, 17, 5, 9)]
@@ -38,7 +40,7 @@ def left_padded(model, rows=PROMPTS):
     return model.prepare(input_ids=ids, attention_mask=ids > 0)
 
 
-def assert_follows_whole_passes(model, result, arrays_of_rows):
+def assert_follows_whole_passes(model, result, arrays_of_rows, stops=STOPS):
     """Each row's log-probabilities are those of a pass with no cache, and it ends at a stop."""
     for arrays, *row in zip(arrays_of_rows, *jax.device_get(result), strict=True):
         ids, length, log_probs, stopped = row
@@ -50,7 +52,7 @@ def assert_follows_whole_passes(model, result, arrays_of_rows):
         logits = logits[0, len(whole) - length - 1 : len(whole) - 1]
         expected = logits[range(length), ids[:length]] - np.log(np.exp(logits).sum(1))
         assert_close(log_probs, np.pad(expected, (0, NEW - length)))
-        assert np.isin(ids[:length], STOPS).tolist() == [False] * (length - 1) + [stopped]
+        assert np.isin(ids[:length], stops).tolist() == [False] * (length - 1) + [stopped]
         assert stopped or length == NEW
 
 
@@ -75,6 +77,38 @@ def test_a_batch_draws_from_the_key_folded_with_the_step(model, kind):
     for step in 0, NEW - 1:
         drawn = jax.random.categorical(jax.random.fold_in(key, step), logits[:, 32 + step] / 2)
         np.testing.assert_array_equal(ids[:, step], drawn)
+
+
+def test_refilled_slots_give_what_each_prompt_gives_alone(model):
+    """With penalties, for which a slot has to forget the tokens of its last row."""
+    options = DRAWS | {"temperature": 0, "repetition_penalty": 1.5, "presence_penalty": 1.0}
+    alone = np.concatenate([brojax.generate(model, batch, **options) for batch in singly(model)])
+    np.testing.assert_array_equal(brojax.generate(model, singly(model), **options, slots=2), alone)
+
+
+def test_a_generator_whose_draws_would_depend_on_the_slots_is_refused(model):
+    with pytest.raises(ValueError, match="need JAX's default generator"):
+        brojax.generate(
+            model, singly(model), **DRAWS | {"key": jax.random.key(0, impl="rbg")}, slots=2
+        )
+    with jax.threefry_partitionable(False), pytest.raises(ValueError, match="partitionable on"):
+        brojax.generate(model, singly(model), **DRAWS, slots=2)
+
+
+def test_a_free_slot_that_overflows_its_cache_harms_no_row_of_a_hybrid(monkeypatch):
+    model, extend, broken = with_long_memories(tiny_model(QWEN3_NEXT)), Decoder.extend, []
+
+    def watched(*arguments):
+        rows = extend(*arguments)
+        broken.append(np.isnan(rows.logits).any())
+        return rows
+
+    monkeypatch.setattr(Decoder, "extend", watched)
+    monkeypatch.setattr(_prompts, "_SHORTEST_CACHE", 32)
+    batches = singly(model, [PROMPTS[1], PROMPTS[0][:26], PROMPTS[2]])
+    result = brojax.generate(model, batches, **DRAWS | {"stop_ids": ()}, slots=2, details=True)
+    assert any(broken)
+    assert_follows_whole_passes(model, result, batches, stops=())
 
 
 def test_samples_lie_side_by_side_and_share_one_reading_of_the_prompt(model, monkeypatch):
