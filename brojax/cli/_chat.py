@@ -21,12 +21,12 @@ def chat(
     chat_template_kwargs: loading.TemplateVariables = None,
     max_new_tokens: replying.MaxNewTokens = None,
     stop: replying.Stop = None,
-    temperature: replying.Temperature = None,
+    temperature: replying.Temperature = 0.0,
     top_k: replying.TopK = None,
-    top_p: replying.TopP = None,
-    min_p: replying.MinP = None,
-    repetition_penalty: replying.RepetitionPenalty = None,
-    presence_penalty: replying.PresencePenalty = None,
+    top_p: replying.TopP = 1.0,
+    min_p: replying.MinP = 0.0,
+    repetition_penalty: replying.RepetitionPenalty = 1.0,
+    presence_penalty: replying.PresencePenalty = 0.0,
     checkpoint_sampling: replying.CheckpointSampling = False,
     seed: replying.Seed = 0,
     adapter: loading.Adapter = None,
@@ -39,7 +39,7 @@ def chat(
     """
     from brojax.generation._session import Session
 
-    choosing = replying.Choosing(context.params)
+    choosing = replying.Choosing(context)
     variables = loading.parse_variables(chat_template_kwargs)
     loader = loading.Loader(
         "chat", model, revision=revision, adapter=adapter, chat_template_kwargs=variables

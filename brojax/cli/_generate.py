@@ -37,12 +37,12 @@ def generate(
     chat_template_kwargs: loading.TemplateVariables = None,
     max_new_tokens: replying.MaxNewTokens = None,
     stop: replying.Stop = None,
-    temperature: replying.Temperature = None,
+    temperature: replying.Temperature = 0.0,
     top_k: replying.TopK = None,
-    top_p: replying.TopP = None,
-    min_p: replying.MinP = None,
-    repetition_penalty: replying.RepetitionPenalty = None,
-    presence_penalty: replying.PresencePenalty = None,
+    top_p: replying.TopP = 1.0,
+    min_p: replying.MinP = 0.0,
+    repetition_penalty: replying.RepetitionPenalty = 1.0,
+    presence_penalty: replying.PresencePenalty = 0.0,
     checkpoint_sampling: replying.CheckpointSampling = False,
     seed: replying.Seed = 0,
     adapter: loading.Adapter = None,
@@ -61,12 +61,16 @@ def generate(
     from brojax.data._questions import read_prompts
     from brojax.generation._prompts import Prompts
 
-    choosing = replying.Choosing(context.params)
+    choosing = replying.Choosing(context)
     if (variables := loading.parse_variables(chat_template_kwargs)) and not chat:
         raise _needs_a_template("--chat-template-kwargs")
     if thinking is not None and not chat:
         raise _needs_a_template("--thinking" if thinking else "--no-thinking")
-    options = {"min_pixels": min_pixels, "max_pixels": max_pixels, "revision": revision}
+    options: dict[str, Any] = {
+        "min_pixels": min_pixels,
+        "max_pixels": max_pixels,
+        "revision": revision,
+    }
     loader = loading.Loader(
         "generate", model, adapter=adapter, chat_template_kwargs=variables, **options
     )

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from brojax._terminal import printable
 from brojax.cli._runtime import note
@@ -20,18 +20,16 @@ Stop = Annotated[
     list[str] | None, Option(metavar="TEXT", help="End a reply before this. Repeat for more.")
 ]
 Temperature = Annotated[
-    float | None,
-    Option(min=0, help="By default 0: the likeliest token, whatever --top-k and --top-p are."),
+    float,
+    Option(min=0, help="0 takes the likeliest token, whatever --top-k and --top-p are."),
 ]
 TopK = Annotated[int | None, Option(min=1, help="Draw from this many tokens.")]
-TopP = Annotated[float | None, Option(min=0, max=1, help="Draw from this much probability.")]
-MinP = Annotated[
-    float | None, Option(min=0, max=1, help="Drop tokens below this share of the likeliest.")
-]
+TopP = Annotated[float, Option(min=0, max=1, help="Draw from this much probability.")]
+MinP = Annotated[float, Option(min=0, max=1, help="Drop tokens below this share of the likeliest.")]
 RepetitionPenalty = Annotated[
-    float | None, Option(help="Above 1, avoid the tokens of the prompt and the reply.")
+    float, Option(help="Above 1, avoid the tokens of the prompt and the reply.")
 ]
-PresencePenalty = Annotated[float | None, Option(help="Above 0, avoid the reply's own tokens.")]
+PresencePenalty = Annotated[float, Option(help="Above 0, avoid the reply's own tokens.")]
 CheckpointSampling = Annotated[
     bool,
     Option("--checkpoint-sampling", help="Sample as generation_config.json says. Other flags win."),
@@ -42,11 +40,15 @@ Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the draws.")]
 class Choosing:
     """The flags that choose a reply's tokens, checked before any weight is read."""
 
-    def __init__(self, flags: Mapping[str, Any]) -> None:
+    def __init__(self, context: Context) -> None:
         from brojax.generation._choosing import Sampling
 
-        self._flags = flags
-        self._given = {name: flags[name] for name in vars(Sampling()) if flags[name] is not None}
+        def is_given(name: str) -> bool:
+            source = context.get_parameter_source(name)
+            return source is not None and source.name == "COMMANDLINE"
+
+        self._flags = flags = context.params
+        self._given = {name: flags[name] for name in filter(is_given, vars(Sampling()))}
         Sampling(**self._given)
         if "" in (flags["stop"] or ()):
             raise ValueError("--stop needs a text that is not empty")

@@ -66,6 +66,8 @@ def test_the_checkpoints_sampling_applies_on_request_and_flags_win(copy, printed
     assert printed(*asking) == greedy != drawn
     assert printed(*asking, *FLAGS) == drawn
     assert printed(*asking, "--checkpoint-sampling", "--temperature", 0.8) == drawn
+    off = ["--temperature", 0, "--repetition-penalty", 1, "--presence-penalty", 0]
+    assert printed(*asking, "--checkpoint-sampling", *off) == greedy  # Though they are defaults.
 
 
 def test_a_stop_string_is_not_printed(folder, printed):
