@@ -13,6 +13,7 @@ LESS_MEMORY = {
     ),
     "generate": "pass --int8, or lower --max-new-tokens, --max-pixels or --slots",
     "chat": "pass --int8, or lower --max-new-tokens",
+    "evaluate": "lower --batch-size, --seq-len or --max-pixels, or pass --int8 or --mesh",
     "segment": "lower --image-size",
 }
 
