@@ -1,5 +1,6 @@
 """SmolLM2-135M answers many prompts of mixed lengths, each until it stops by itself."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -41,15 +42,15 @@ def conversations(count):
     return [[{"role": "user", "content": text}] for text in texts]
 
 
-def ours(layers, prompts, new, slots=None):
+def ours(layers, prompts, new):
     import brojax
 
     model, processor = load_ours(layers), brojax.load_processor(MODEL)
     batches = [model.prepare(**processor(messages=chat)) for chat in conversations(prompts)]
-    return lambda: [brojax.generate(model, batches, max_new_tokens=new, slots=slots)]
+    return lambda: [brojax.generate(model, batches, max_new_tokens=new)]
 
 
-def theirs(layers, prompts, new, batch_size=32):
+def theirs(batch_size, layers, prompts, new):
     """Prompts of like lengths share a batch, which spares transformers much padding."""
     from transformers import AutoTokenizer
 
@@ -75,7 +76,13 @@ def theirs(layers, prompts, new, batch_size=32):
 CASES = [
     Case(
         "smollm2/generate 64 prompts",
-        [Contender("brojax", ours), Contender("transformers", theirs, peer=True)],
+        [
+            Contender("brojax", ours),
+            *(
+                Contender(f"transformers, batches of {n}", functools.partial(theirs, n), peer=True)
+                for n in (32, 64)
+            ),
+        ],
         size={"layers": 30, "prompts": 64, "new": 128},
         toy={"layers": 1, "prompts": 3, "new": 2},
         tolerance=0,

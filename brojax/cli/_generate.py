@@ -20,11 +20,11 @@ def generate(
         str | None, Argument(metavar="[PROMPT]", help="A question, or a text to continue.")
     ] = None,
     prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="Answer each row of a JSON or JSON Lines file.")
+        Path | None, Option(metavar="FILE", help="Answer each row of JSON, or each line of text.")
     ] = None,
     samples: Annotated[int, Option(min=1, help="Replies to each prompt.")] = 1,
     slots: Annotated[
-        int | None, Option(min=1, help="Replies made at once. By default 16 on a CPU, else 64.")
+        int | None, Option(min=1, help="Replies made at once. By default 32 on a CPU, else 64.")
     ] = None,
     image: Annotated[
         list[Path] | None, Option(metavar="FILE", help="An image to ask about. Repeat for more.")
@@ -84,13 +84,13 @@ def generate(
         lengths = [(arrays["input_ids"].shape[1], "")]
 
     with runtime() as dtype:
-        read = sum(length for length, _ in lengths)
-        loaded = loader.model(replying.weights_type(dtype, read, adapter), int8=int8)
+        is_one = prompts is None and samples == 1
+        weights = replying.weights_type(dtype, lengths[0][0], adapter) if is_one else dtype
+        loaded = loader.model(weights, int8=int8)
         limits = [_limit(loaded, length, max_new_tokens, place) for length, place in lengths]
         sampling, stops, key = choosing.settle(loaded, processor)
         if samples > 1 and sampling.temperature == 0:
             raise ValueError("--samples needs a --temperature above 0, or all replies are the same")
-        is_one = prompts is None and samples == 1
         batches = [loaded.prepare(**arrays)] if prompts is None else _Prepared(loaded, rows)
         steps = Prompts(loaded, batches[0] if is_one else batches).decode(
             limits, sampling, stops, key, samples=samples, slots=slots

@@ -41,9 +41,9 @@ class Loader:
         # A branch may move between reading the tokenizer and reading the weights.
         self._commit = dict(commits_of(name, locate(name, revision))).get(name)
         if adapter is not None:
-            from brojax.training._job import _check_adapter
+            from brojax.training._job import check_adapter
 
-            _check_adapter(locate(adapter, patterns=[ADAPTER_CONFIG, *COMPANIONS]))
+            check_adapter(locate(adapter, patterns=[ADAPTER_CONFIG, *COMPANIONS]))
         self.processor = brojax.load_processor(
             name, revision=self._commit, adapter=adapter, **options
         )

@@ -9,7 +9,7 @@ from typer import Context, Option
 from brojax._terminal import printable
 from brojax.cli._runtime import note
 
-USUAL_REPLY = 256  # Tokens.
+USUAL_REPLY = _SHORT_PROMPT = 256  # Tokens.
 
 System = Annotated[str | None, Option(help="A system message.")]
 Thinking = Annotated[bool | None, Option(help="Set the chat template's enable_thinking.")]
@@ -83,11 +83,11 @@ def set_thinking(processor: Any, thinking: bool | None, variables: Mapping[str, 
 
 
 def weights_type(dtype: str, prompt_tokens: int, adapter: str | None) -> str | None:
-    """A CPU decodes faster from 16-bit weights, but widens them for each piece of a prompt.
+    """A CPU decodes one row faster from 16-bit weights, but widens them for each piece of a prompt.
 
     An adapter may hold whole weights, which those would round.
     """
-    as_stored = dtype == "float32" and prompt_tokens <= USUAL_REPLY and adapter is None
+    as_stored = dtype == "float32" and prompt_tokens <= _SHORT_PROMPT and adapter is None
     return None if as_stored else dtype
 
 

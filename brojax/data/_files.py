@@ -26,8 +26,8 @@ class Located(NamedTuple):
     beside: tuple[str, ...] = ()  # The other fields of an object that holds the rows.
 
 
-def read_rows(source: Source | Iterable[Any]) -> Iterator[Located]:
-    """`source` is a file, or holds files or rows."""
+def read_rows(source: Source | Iterable[Any], *, by_line: bool = False) -> Iterator[Located]:
+    """`source` is a file, or holds files or rows. `by_line` makes a row of each line of a text."""
     if isinstance(source, Mapping):
         raise TypeError(
             f"the data is a dict of {', '.join(map(str, source))}; it needs to be a file or a "
@@ -41,7 +41,7 @@ def read_rows(source: Source | Iterable[Any]) -> Iterator[Located]:
         source = (_with_integers(as_lists(row)) for row in source.to_dict("records"))
     for index, item in enumerate([source] if isinstance(source, str | os.PathLike) else source):
         if isinstance(item, str | os.PathLike):
-            yield from _read_file(local_path(item))
+            yield from _read_file(local_path(item), by_line)
         else:
             yield Located(item, f"row {index}", Path.cwd(), in_table)
 
@@ -66,7 +66,7 @@ def _with_integers(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _read_file(file: Path) -> Iterator[Located]:
+def _read_file(file: Path, by_line: bool) -> Iterator[Located]:
     suffix = file.suffix.lower()
     if not file.exists():
         raise FileNotFoundError(f"there is no file {file}")
@@ -84,9 +84,14 @@ def _read_file(file: Path) -> Iterator[Located]:
         raise ValueError(f"{file} holds JSON; name it .jsonl or .json to have its rows read")
 
     line, counted, folder = 1, 0, file.absolute().parent
-    for start, row in _json_rows(text, file) if suffix in JSON_SUFFIXES else _text_rows(text):
+    of_text = _lines if by_line else _text_rows
+    for start, row in _json_rows(text, file) if suffix in JSON_SUFFIXES else of_text(text):
         line, counted = line + text.count("\n", counted, start), start
         yield Located(row, f"{file}, line {line}", folder)
+
+
+def _lines(text: str) -> Iterator[tuple[int, Any]]:
+    return ((line.start(), line[0].rstrip()) for line in re.finditer(r"[^\s\ufeff].*", text))
 
 
 def _text_rows(text: str) -> Iterator[tuple[int, Any]]:

@@ -53,13 +53,13 @@ def read_prompts(
         items = map(_as_row, source)  # type: ignore[arg-type]
         source = list(items) if isinstance(source, list | tuple) else items
     template, prompts = Template(processor.tokenizer), []
-    for located in unwrapped(read_rows(source), [(PROMPTS,)]):
+    for located in unwrapped(read_rows(source, by_line=True), [(PROMPTS,)]):
         if isinstance(located.row, str):
             located = located._replace(row={"prompt": located.row})
         with naming(located.place):
             encode = _encoding(located, processor, template, chat)
             (ids,) = encode()["input_ids"]
-        prompts.append(Prompt(as_lists(located.row), located.place, np.int32(ids), encode))
+        prompts.append(Prompt(as_lists(located.row), located.place, ids.astype(np.int32), encode))
     if not prompts:
         raise ValueError("there are no prompts: the data is empty")
     return prompts

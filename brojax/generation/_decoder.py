@@ -42,6 +42,10 @@ class Decoder:
     def empty(self, count: int) -> Cache:
         return self._programs_for(count).empty(self.weights)
 
+    def copy(self, cache: Cache) -> Cache:
+        """The one method that leaves its cache as it is."""
+        return self._programs_for(len(cache.next_position)).copy(cache)
+
     def feed(self, cache: Cache, batch: dict[str, np.ndarray]) -> Rows:
         """Add a prompt of any length to each row."""
         logits = None
@@ -97,6 +101,7 @@ class _Programs:
             of_rows = Rows(jax.NamedSharding(mesh, jax.P()), of_cache)  # type: ignore[arg-type]
         # With the weights as operands, the cache is made where they are.
         self.empty = jax.jit(empty, keep_unused=True, out_shardings=of_cache)
+        self.copy = jax.jit(functools.partial(jax.tree.map, jnp.copy), out_shardings=of_cache)
         self.extend = compiled_extend(out_shardings=of_rows)
         self.put = jax.jit(self._put, donate_argnums=0, out_shardings=of_rows)
 

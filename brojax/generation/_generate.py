@@ -60,7 +60,7 @@ def generate(
         stop_strings: a row ends with the token that completes one of these in its new text.
         processor: for the stop strings and the default stop ids, in place of the model's own.
         samples: so many rows for each prompt, side by side. The prompt is read once.
-        slots: how many rows decode at once. By default all, or for a list 16 on a CPU and 64 on
+        slots: how many rows decode at once. By default all, or for a list 32 on a CPU and 64 on
             other devices. A row's draws do not depend on it.
         details: return a `Generated`.
         callback: called with each step's ids as soon as they are known, for streaming. A row that

@@ -1,5 +1,6 @@
 """Prepared batches to the rows that the loop decodes."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from brojax.ops._checks import Checks
 
 Batch = dict[str, np.ndarray]
 
+_OF_TEXT = {"input_ids", "attention_mask"}
 _SHORTEST_CACHE = 1024  # Caches are a power of two long, so that few sizes are ever compiled.
 _SHORTEST_OF_MANY, _MANY = 256, 16  # Or short prompts would spend their time clearing memory.
 
@@ -40,8 +42,10 @@ class Prompts:
         self.batches = batch if isinstance(batch, Sequence) else [batch]
         self.ids: list[Int[np.ndarray, " T"]] = []
         self._widest = self._with_padding = 0
+        self._is_text = True
         for one in map(_checked, self.batches):
             self.ids += _real_ids(one)
+            self._is_text &= one.keys() <= _OF_TEXT
             self._widest = max(self._widest, one["input_ids"].shape[1])
             self._with_padding = max(self._with_padding, sum(piece_widths(model, one)))
         Checks("generate").require(self.ids, "batch", "is empty", "at least one prompt")
@@ -59,7 +63,7 @@ class Prompts:
         """Each step's tokens. Every prompt has its own limit, of at least one token."""
         count = len(self.ids) * samples
         if slots is None:
-            slots = (16 if target().is_cpu else 64) if self.is_list else count
+            slots = (32 if target().is_cpu else 64) if self.is_list else count
         slots = min(slots, count)
         if slots < count and sampling.temperature > 0:
             require_draws_by_row(key)
@@ -67,24 +71,34 @@ class Prompts:
         shortest = _SHORTEST_CACHE if is_one_batch or slots < _MANY else _SHORTEST_OF_MANY
         needed = max(self._with_padding, self._widest + max(max_new_tokens))
         decoder = Decoder(self.model, cache_length(needed, shortest))
-        requests: Any = map(Request, range(count), self.ids, max_new_tokens)
         if is_one_batch:
+            requests: Any = map(Request, range(count), self.ids, max_new_tokens)
             rows = decoder.feed(decoder.empty(count), _checked(self.batches[0]))
         else:
-            requests = self._fed_singly(decoder, requests, samples)
+            fed = self._fed_texts(decoder) if self._is_text else self._fed(decoder)
+            requests = (
+                Request(n * samples + sample, self.ids[n], max_new_tokens[n], rows)
+                for n, rows in enumerate(fed)
+                for sample in range(samples)
+            )
             first = next(requests)
             rows = Rows(jnp.tile(first.fed.logits, (slots, 1)), decoder.empty(slots))
             requests = itertools.chain([first], requests)
         return iter(Loop(decoder, rows, requests, sampling, stops, key, refills=slots < count))
 
-    def _fed_singly(
-        self, decoder: Decoder, requests: Iterator[Request], samples: int
-    ) -> Iterator[Request]:
+    def _fed(self, decoder: Decoder) -> Iterator[Rows]:
         singles = (row for one in self.batches for row in _single_rows(self.model, _checked(one)))
-        for request, single in zip(requests, singles, strict=True):
-            fed = decoder.feed(decoder.empty(1), single)
-            for sample in range(samples):
-                yield request._replace(row=request.row * samples + sample, fed=fed)
+        return (decoder.feed(decoder.empty(1), single) for single in singles)
+
+    def _fed_texts(self, decoder: Decoder) -> Iterator[Rows]:
+        """What they all begin with, such as a system message, is read once."""
+        shared, longest = _shared_length(self.ids), max(self.ids, key=len)
+        if shared + sum(piece_widths(self.model, as_batch(longest[shared:]))) > decoder.length:
+            shared = 0
+        start = decoder.empty(1)
+        if shared:
+            start = decoder.feed(start, as_batch(longest[:shared])).cache
+        return (decoder.feed(decoder.copy(start), as_batch(ids[shared:])) for ids in self.ids)
 
 
 def check_room(
@@ -95,6 +109,10 @@ def check_room(
             f"{where}: a prompt of {length} tokens and {max_new_tokens} new ones exceed the "
             f"model's context of {context} tokens"
         )
+
+
+def as_batch(ids: Sequence[int] | Int[np.ndarray, " T"]) -> Batch:
+    return {"input_ids": np.array([ids], np.int32)}
 
 
 def piece_widths(model: LanguageModel, batch: Batch) -> Iterator[int]:
@@ -126,9 +144,16 @@ def _real_ids(batch: Batch) -> list[Int[np.ndarray, " T"]]:
     return [ids[real] for ids, real in zip(batch["input_ids"], _real(batch), strict=True)]
 
 
+def _shared_length(rows: Sequence[Int[np.ndarray, " T"]]) -> int:
+    """It leaves each row a token of its own, for its logits."""
+    most = min(map(len, rows)) - 1 if len(rows) > 1 else 0
+    agree = functools.reduce(np.logical_and, (row[:most] == rows[0][:most] for row in rows))
+    return int(np.cumprod(agree).sum())
+
+
 def _single_rows(model: LanguageModel, batch: Batch) -> Iterator[Batch]:
     """Each row as a batch, with its own images and without its padding."""
-    per_token = {"input_ids", "attention_mask", *model._per_token}
+    per_token = {*_OF_TEXT, *model._per_token}
     count = len(batch["input_ids"])
     split = batch if count == 1 else model._split_batch(batch, lambda _: count)
     for row, real in enumerate(_real(batch)):

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from brojax.generation._choosing import Sampling
-from brojax.generation._decoder import Decoder, Rows
+from brojax.generation._decoder import Decoder
 from brojax.generation._loop import Loop, Request, Token
-from brojax.generation._prompts import cache_length, piece_widths
+from brojax.generation._prompts import as_batch, cache_length, piece_widths
 from brojax.generation._stopping import Stops
 from brojax.models._language_model import Cache, LanguageModel
 
@@ -30,14 +28,14 @@ class Session:
 
     def reply(self, prompt: list[int], settled: int, max_new_tokens: int) -> Iterator[list[Token]]:
         """Each step's token. Later prompts are likely to begin with the first `settled` ids."""
-        padding = next(piece_widths(self._model, {"input_ids": np.array([prompt])}))
+        padding = next(piece_widths(self._model, as_batch(prompt)))
         length = cache_length(len(prompt) + max(max_new_tokens, padding))
         settled = min(settled, len(prompt) - 1)
         decoder, read, cache = self._take(prompt[:settled], length)
         if settled > read:
-            cache = self._feed(decoder, cache, prompt[read:settled]).cache
-        self._kept = decoder, prompt[:settled], jax.tree.map(jnp.copy, cache)
-        rows = self._feed(decoder, cache, prompt[settled:])
+            cache = decoder.feed(cache, as_batch(prompt[read:settled])).cache
+        self._kept = decoder, prompt[:settled], decoder.copy(cache)
+        rows = decoder.feed(cache, as_batch(prompt[settled:]))
         request = Request(0, np.array(prompt), max_new_tokens)
         yield from Loop(decoder, rows, [request], *self._choosing)
 
@@ -50,6 +48,3 @@ class Session:
                 return decoder, len(held), cache
         decoder = Decoder(self._model, length)
         return decoder, 0, decoder.empty(1)
-
-    def _feed(self, decoder: Decoder, cache: Cache, ids: list[int]) -> Rows:
-        return decoder.feed(cache, {"input_ids": np.array([ids], np.int32)})

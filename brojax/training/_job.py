@@ -58,7 +58,7 @@ class Job:
         self.base, self.adapter = pin(recipe.model, recipe.revision, run), None
         if recipe.adapter is not None:
             self.adapter = pin(recipe.adapter, None, run, [ADAPTER_CONFIG, *COMPANIONS])
-            _check_adapter(self.adapter.folder)
+            check_adapter(self.adapter.folder)
 
         outline = nnx.eval_shape(lambda: brojax.from_config(self.base.folder, rngs=nnx.Rngs(0)))
         if recipe.freeze_vision and outline._encoder_and_rest is None:
@@ -229,7 +229,7 @@ def _noting_the_run_is_kept() -> Iterator[None]:
         raise ValueError(f"{error}\n{kept}") from error
 
 
-def _check_adapter(folder: Path) -> None:
+def check_adapter(folder: Path) -> None:
     if not (folder / ADAPTER_CONFIG).exists() and (folder / ADAPTER / ADAPTER_CONFIG).exists():
         raise FileNotFoundError(f"{folder} holds a run; its adapter is {folder / ADAPTER}")
     read_config(folder / ADAPTER_CONFIG)

@@ -80,7 +80,7 @@ class Sampler:
             ids[row, : len(prompt)], labels[row, len(prompt) : end] = prompt, reply.ids
             mask[row, :end] = 1
             of_each_row[:, row] = reply.advantage, reply.reward, reply.finished
-        joined = {name: np.concatenate(arrays) for name, arrays in media.items()}
+        joined: Batch = {name: np.concatenate(arrays) for name, arrays in media.items()}
         batch = self.model.prepare(input_ids=ids, attention_mask=mask, labels=labels, **joined)
         # Only now, since a reply may hold the token that stands for an image.
         batch["input_ids"] = np.where(labels == IGNORED, batch["input_ids"], labels)

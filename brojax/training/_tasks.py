@@ -12,6 +12,7 @@ from brojax._target import target
 from brojax.data._dataset import Dataset
 from brojax.models._language_model import LanguageModel
 from brojax.training._batches import on_one_date
+from brojax.training._dpo import BETA
 from brojax.training._recipe import Recipe
 from brojax.training._sources import Pinned
 
@@ -95,8 +96,8 @@ class TextTask:
         recipe, held_out = self.recipe, self.apart or self.dataset.held_out
         arguments: dict[str, Any] = {"data": self.dataset, "eval_data": held_out}
         if recipe.dpo:
-            beta = {} if recipe.beta is None else {"beta": recipe.beta}
-            arguments["loss_fn"] = functools.partial(brojax.dpo_loss, **beta)
+            beta = BETA if recipe.beta is None else recipe.beta
+            arguments["loss_fn"] = functools.partial(brojax.dpo_loss, beta=beta)
             # The model as it starts. New adapters add nothing to that, and old ones do.
             as_it_starts = brojax.without_adapters if recipe.lora_rank else nnx.clone
             arguments["reference"] = as_it_starts(model)

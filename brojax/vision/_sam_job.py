@@ -104,8 +104,8 @@ class SamTask:
 
     def arguments(self, model: Sam) -> dict[str, Any]:
         recipe = self.recipe
-        options = {"freeze_vision": recipe.freeze_vision, "eval_folder": recipe.eval_data}
-        return sam_job(model, recipe.data, **recipe.batching | options)
+        options = recipe.batching | {"eval_folder": recipe.eval_data}
+        return sam_job(model, recipe.data, freeze_vision=recipe.freeze_vision, **options)
 
 
 def _describe(recipe: Recipe) -> tuple[list[str], str]:

@@ -279,6 +279,13 @@ def test_a_prompt_holds_the_question_and_nothing_else(processor, write):
     assert asked(processor, plain, chat=False) == ["<s>Q", "<s>Q\n\nI\n\n"]
 
 
+def test_each_line_of_a_text_file_is_a_prompt(processor, tmp_path):
+    (file := tmp_path / "prompts.txt").write_text("Q \r\n\r\n12\r\n", "utf-8-sig")
+    prompts = read_prompts(file, processor)
+    assert [prompt.row for prompt in prompts] == [{"prompt": "Q"}, {"prompt": "12"}]
+    assert prompts[1].place.endswith("prompts.txt, line 3")
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [({"answer": "A"}, "has answer; it needs prompt"), (" ", "no question"), (4, "the row is 4")],

@@ -126,6 +126,18 @@ def test_samples_lie_side_by_side_and_share_one_reading_of_the_prompt(model, mon
         assert steps[steps != 1].tolist() == row[row != 1].tolist()
 
 
+@pytest.mark.parametrize(("cache", "widths"), [(1024, [8, 1, 12, 1]), (32, [9, 20, 9])])
+def test_a_shared_beginning_is_read_once_if_the_cache_has_room(model, monkeypatch, cache, widths):
+    """One prompt is the beginning of another, and is there twice."""
+    monkeypatch.setattr(_prompts, "_SHORTEST_CACHE", cache)
+    rows = [PROMPTS[0][:length] for length in (9, 20, 9)]
+    fed, feed = [], Decoder.feed
+    monkeypatch.setattr(Decoder, "feed", lambda *a: fed.append(a[2]["input_ids"].size) or feed(*a))
+    result = brojax.generate(model, singly(model, rows), **DRAWS, slots=2, details=True)
+    assert fed == widths
+    assert_follows_whole_passes(model, result, singly(model, rows))
+
+
 def test_a_slot_is_refilled_as_soon_as_its_row_ends(model):
     steps, ends = [], [0, 0]
     result = brojax.generate(
