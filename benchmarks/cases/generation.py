@@ -1,6 +1,5 @@
 """SmolLM2-135M answers many prompts of mixed lengths, each until it stops by itself."""
 
-import functools
 import itertools
 
 import numpy as np
@@ -50,8 +49,8 @@ def ours(layers, prompts, new):
     return lambda: [brojax.generate(model, batches, max_new_tokens=new)]
 
 
-def theirs(batch_size, layers, prompts, new):
-    """Prompts of like lengths share a batch, which spares transformers much padding."""
+def theirs(layers, prompts, new, batch_size=32):
+    """Prompts of like lengths share a batch, which is a little faster than one batch of all."""
     from transformers import AutoTokenizer
 
     model = load_theirs(layers)
@@ -76,16 +75,10 @@ def theirs(batch_size, layers, prompts, new):
 CASES = [
     Case(
         "smollm2/generate 64 prompts",
-        [
-            Contender("brojax", ours),
-            *(
-                Contender(f"transformers, batches of {n}", functools.partial(theirs, n), peer=True)
-                for n in (32, 64)
-            ),
-        ],
+        [Contender("brojax", ours), Contender("transformers", theirs, peer=True)],
         size={"layers": 30, "prompts": 64, "new": 128},
         toy={"layers": 1, "prompts": 3, "new": 2},
         tolerance=0,
-        rounds=1,
+        rounds=3,
     )
 ]

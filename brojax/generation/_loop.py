@@ -83,6 +83,9 @@ class Loop:
     def _refill(self, slot: int) -> None:
         if (request := next(self.waiting, None)) is None:
             self.slots[slot] = None
+            if self.refills:  # It is still stepped, and costs what its length does.
+                blank = Rows(self.rows.logits[:1], self.decoder.empty(1))
+                self.rows = self.decoder.put(self.rows, slot, blank)
             return
         self.slots[slot] = _Running(request.row, request.max_new_tokens, Ending(self.stops))
         if request.fed is not None:

@@ -95,7 +95,7 @@ def test_a_generator_whose_draws_would_depend_on_the_slots_is_refused(model):
         brojax.generate(model, singly(model), **DRAWS, slots=2)
 
 
-def test_a_free_slot_that_overflows_its_cache_harms_no_row_of_a_hybrid(monkeypatch):
+def test_a_free_slot_of_a_hybrid_starts_anew_and_so_never_overflows(monkeypatch):
     model, extend, broken = with_long_memories(tiny_model(QWEN3_NEXT)), Decoder.extend, []
 
     def watched(*arguments):
@@ -107,7 +107,7 @@ def test_a_free_slot_that_overflows_its_cache_harms_no_row_of_a_hybrid(monkeypat
     monkeypatch.setattr(_prompts, "_SHORTEST_CACHE", 32)
     batches = singly(model, [PROMPTS[1], PROMPTS[0][:26], PROMPTS[2]])
     result = brojax.generate(model, batches, **DRAWS | {"stop_ids": ()}, slots=2, details=True)
-    assert any(broken)
+    assert not any(broken)
     assert_follows_whole_passes(model, result, batches, stops=())
 
 

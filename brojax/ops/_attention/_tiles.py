@@ -65,6 +65,9 @@ def tile_shape(
     # A loop over a batch that is split between devices would gather it on each of them.
     if target().devices == 1:
         batch = _largest_divisor(batch, 1 if rows_differ else room // key_heads)
+        # All rows of a tile are read as far as its longest. Below four, the loop costs more.
+        if queries == 1 and (few := _largest_divisor(batch, 8)) >= 4:
+            batch = few
     return TileShape(batch, key_heads, queries, keys)
 
 
@@ -123,7 +126,10 @@ def _largest_divisor(size: int, at_most: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """A `(start, size)` for some named axes. Other axes, and those of size one, are taken whole."""
+    """A `(start, size)` for some named axes. Other axes, and those of size one, are taken whole.
+
+    The start of "B", which always comes first, may instead list the rows.
+    """
 
     ranges: dict[str, tuple[Any, int]]
 
@@ -135,10 +141,15 @@ class Tile:
         return start + jnp.arange(size, dtype=jnp.int32)
 
     def read(self, x: Array, axes: str) -> Array:
-        return lax.dynamic_slice(x, *self._locate(x, axes), allow_negative_indices=False)
+        starts, sizes = self._locate(x, axes)
+        if jnp.ndim(rows := starts[0]):
+            return jax.vmap(lambda row: self.along(B=(row, 1)).read(x, axes)[0])(rows)
+        return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
     def write(self, x: Array, axes: str, part: Array) -> Array:
         starts, _ = self._locate(x, axes)
+        if jnp.ndim(rows := starts[0]):
+            return x.at[rows].set(self.write(x[rows], axes, part), unique_indices=True)
         return lax.dynamic_update_slice(
             x, part.astype(x.dtype), starts, allow_negative_indices=False
         )

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from brojax._attention_spec import Attended, Scoring, Visibility
 from brojax._target import target
@@ -90,7 +90,11 @@ def forward(
         return finished(*walk.over_queries(resume, _empty_sums((batch, heads, queries, size))))
     lse = jnp.zeros((batch, heads, queries), jnp.float32)
     out = jnp.zeros((batch, queries, heads, size), q.dtype)
-    return walk.over_queries(complete, Attended(out, lse, None if scoring.bias is None else lse))
+    order = None
+    if queries == 1 and 1 < walk.shape.batch < batch:  # Decode rows of like lengths together.
+        order = jnp.argsort(visibility.last[:, 0]).astype(jnp.int32).reshape(-1, walk.shape.batch)
+    results = Attended(out, lse, None if scoring.bias is None else lse)
+    return walk.over_queries(complete, results, order)
 
 
 def _empty_sums(shape: tuple[int, ...]) -> tuple[Array, Array, Float[Array, "B H T D"]]:
@@ -174,7 +178,12 @@ class _Walk:
             shape = _tiles.tile_shape(q.shape, k.shape, span, mask_shape)
         self.shape = shape._replace(keys=_parts(shape.keys, self.columns) * self.columns)
 
-    def over_queries(self, visit: Callable[[Tile, Carry], Carry], carry: Carry) -> Carry:
+    def over_queries(
+        self,
+        visit: Callable[[Tile, Carry], Carry],
+        carry: Carry,
+        order: Int[Array, "tiles rows"] | None = None,
+    ) -> Carry:
         """A fixed walk visits a tile of queries several times: once for each tile of its keys."""
         batch, queries, heads, _ = self.q.shape
         shape, key_heads = self.shape, self.k.shape[2]
@@ -189,7 +198,7 @@ class _Walk:
             t, key_step = lax.dynamic_index_in_dim(visits, t, 0, False) if self.is_fixed else (t, 0)
             b, h = _divmod(index, head_steps)
             ranges = {
-                "B": (b * shape.batch, shape.batch),
+                "B": (b * shape.batch if order is None else order[b], shape.batch),
                 "H": (h * tile_heads, tile_heads),
                 "Hkv": (h * shape.key_heads, shape.key_heads),
                 "T": (jnp.minimum(t * shape.queries, queries - shape.queries), shape.queries),

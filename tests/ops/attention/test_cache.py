@@ -60,6 +60,13 @@ def test_unfilled_slots_may_hold_any_finite_values():
     assert_close(jax.jit(both_ways(case.function()))(g, q, k, v), expected)
 
 
+def test_many_rows_of_unequal_lengths_keep_their_places():
+    """A CPU takes them in the order of their lengths, a few at a time."""
+    case = cases.decode(np.random.default_rng(0).integers(1, 300, 12), 1, 300, size=8, window=200)
+    inputs = case.inputs()
+    assert_close(jax.jit(both_ways(case.function()))(*inputs), case.expected(*inputs))
+
+
 def test_traced_lengths_beyond_the_cache_see_all_of_it():
     g, q, k, v = cases.decode(0, 1, 16, size=8).inputs()
     assert_close(jax.jit(ops.decode_attention)(q, k, v, 99), reference.attention(g, q, k, v)[0])
