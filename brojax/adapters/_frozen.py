@@ -51,6 +51,11 @@ def release(model: nnx.Module) -> None:
                 weight.del_metadata(mark)
 
 
+def has_weights_of_an_adapter(model: nnx.Module) -> bool:
+    """Whether `load_lora` has replaced any of its own."""
+    return any(weight.has_metadata("from_adapter") for weight in own_weights(model).values())
+
+
 def keep_training(weight: nnx.Variable) -> None:
     """Let a weight train in full, whether the adapters came before this or come after."""
     weight.set_metadata("frozen", False)

@@ -52,7 +52,7 @@ def locate(
         if only_an_adapter and patterns is None:
             raise FileNotFoundError(
                 f"{folder} holds an adapter and no model; pass the merged model, or give the "
-                "adapter to load_lora"
+                "adapter to load_lora or --adapter"
             )
         return folder
     if folder.exists():

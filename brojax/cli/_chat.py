@@ -56,15 +56,12 @@ def chat(
         messages = [] if system is None else [{"role": "system", "content": system}]
         for turn in _turns():
             asked = [*messages, {"role": "user", "content": turn}]
-            prompt, settled = _tokens(processor, asked, variables)
-            if len(prompt) >= size:
-                full = (
-                    f"with this turn the conversation has {len(prompt)} tokens, and the model's "
-                    f"context of {size} is full; shorten the turn, or start a new chat"
-                )
+            try:
+                prompt, settled = _tokens(processor, asked, variables, size)
+            except ValueError as error:
                 if not sys.stdin.isatty():
-                    raise ValueError(full)
-                note(full)
+                    raise
+                note(str(error))
                 continue
             usual = max_new_tokens or replying.USUAL_REPLY
             limit, reply = min(usual, size - len(prompt)), replying.Printed(stops)
@@ -94,12 +91,19 @@ def _turns() -> Iterator[str]:
         print()
 
 
-def _tokens(processor: Any, messages: list[Any], variables: Any) -> tuple[list[int], int]:
+def _tokens(
+    processor: Any, messages: list[Any], variables: Any, size: int
+) -> tuple[list[int], int]:
     """The prompt, and how much of it comes before the opening of the reply."""
     options = {"messages": messages, "chat_template_kwargs": variables}
     prompt, history = (
         processor(**options, add_generation_prompt=opens)["input_ids"][0].tolist()
         for opens in (True, False)
     )
+    if len(prompt) >= size:
+        raise ValueError(
+            f"with this turn the conversation has {len(prompt)} tokens, and the model's context "
+            f"of {size} is full; shorten the turn, or start a new chat"
+        )
     same = [a == b for a, b in zip(prompt, history, strict=False)]
     return prompt, [*same, False].index(False)

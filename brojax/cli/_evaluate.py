@@ -49,6 +49,7 @@ def evaluate(
     revision: Revision = None,
 ) -> None:
     """Score a model on a file of rows: its loss and accuracy, or how often it prefers rightly."""
+    from brojax.adapters._frozen import has_weights_of_an_adapter
     from brojax.training._progress import tracked
     from brojax.training._scores import of_pairs, of_tokens
     from brojax.training._tasks import usual_seq_len
@@ -70,10 +71,12 @@ def evaluate(
         rows = brojax.load_dataset(data, own.processor, loaded, **shape, chat=chat, preferences=dpo)
         note(rows.summary)
         if reference and not rows._has_pairs:
-            raise ValueError("--reference is for DPO, which needs rows with chosen and rejected")
+            raise ValueError("--reference is for DPO, which needs --dpo, and rows of pairs")
         if beta is not None and not (rows._has_pairs and (reference or adapter)):
             raise ValueError("--beta is for DPO, which needs pairs, and --reference or --adapter")
         fixed = brojax.without_adapters(loaded) if adapter else None
+        if rows._has_pairs and not other and has_weights_of_an_adapter(loaded):
+            other = Loader("evaluate", model, revision=revision, adapter=None)
         if other:
             fixed = other.model(dtype, int8=int8, mesh=devices)
             brojax.grow_vocabulary(fixed, own.processor)

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Context, Option
 
 from brojax.cli import _loading as loading
 from brojax.cli import _replying as replying
-from brojax.cli._runtime import Model, runtime
+from brojax.cli._runtime import Model, note, runtime
 
 
 def generate(
@@ -55,8 +55,8 @@ def generate(
     """
     if (prompt is None) == (prompts is None):
         raise BadParameter("pass either PROMPT or --prompts")
-    if prompts is not None and (image or system is not None):
-        raise BadParameter("with --prompts, put the images and the system message in each row")
+    if prompts is not None and image:
+        raise BadParameter("with --prompts, put the images in each row")
 
     from brojax.data._questions import read_prompts
     from brojax.generation._prompts import Prompts
@@ -77,7 +77,11 @@ def generate(
     processor = loader.processor
     replying.set_thinking(processor, thinking, variables)
     if prompts is not None:
-        rows = read_prompts(prompts, processor, chat=chat)
+        if system is not None and not (chat and processor.tokenizer.chat_template):
+            raise _needs_a_template("--system")
+        rows = read_prompts(prompts, processor, chat=chat, system=system)
+        if ignored := dict.fromkeys(name for row in rows for name in row.other_fields):
+            note(f"ignored fields: {', '.join(ignored):.400}")
         lengths = [(len(row.ids), row.place) for row in rows]
     else:
         arrays = _encode(processor, prompt or "", image or [], system, chat, variables)

@@ -60,6 +60,15 @@ def image_size(source: ImageSource) -> tuple[int, int]:
         return (height, width) if _orientation(image) in _SIDEWAYS else (width, height)
 
 
+def is_animation(source: ImageSource) -> bool:
+    """A camera's JPEG may hold further pictures too, such as a preview."""
+    if not _is_file_or_pillow(source):
+        return False
+    with _opened(source) as image:
+        is_file = image is not source
+        return is_file and image.format != "MPO" and getattr(image, "is_animated", False)
+
+
 def read_upright(source: Any) -> Image.Image:
     """A file or Pillow image, decoded and turned upright, in the mode that it is stored in."""
     with _opened(source) as image:

@@ -7,7 +7,7 @@ from typing import Any
 
 from brojax.data._fields import Fields, is_blank
 from brojax.data._files import Located
-from brojax.data._messages import Message, read_messages
+from brojax.data._messages import REASONING, Message, read_messages
 from brojax.data._rows import (
     CHOSEN,
     FORMS,
@@ -19,6 +19,7 @@ from brojax.data._rows import (
     form_of,
     parse_row,
     read_row,
+    refuse_messages_as_text,
     without_last_reply,
 )
 
@@ -43,7 +44,7 @@ def parse_sides(located: Located, preferences: bool | None, *, sees: bool) -> li
         _note_faults(chosen, rejected)
         return [chosen, rejected]
     if (chosen_key := fields.key(*CHOSEN)) and not form_of(fields):
-        raise ValueError(f"the row has {chosen_key}, and needs rejected too")
+        raise ValueError(f"the row has {chosen_key}, and rejected is missing, null or no reply")
     if preferences:
         raise ValueError(
             f"the row has {', '.join(fields) or 'no field with a value'}; to train on "
@@ -95,11 +96,16 @@ def _sides(located: Located, given: Fields, sees: bool) -> list[Row]:
         form = form_of(fields, [form for form in FORMS if len(form) == 2])
         if not (chosen := form[1] if form else fields.key("completion", "response")):
             raise ValueError(f"the row has {rejected}, and needs chosen too")
+    refuse_messages_as_text(fields, prompt)
+    refuse_messages_as_text(fields, chosen, rejected)
     replies = {key: _as_reply(fields.pop(key)) for key in (chosen, rejected)}
 
     is_text = not fields.holds(*PROMPTS) and all(isinstance(r, str) for r in replies.values())
     if is_text:
-        fields[prompt := "prompt"] = start = _common_start(*replies.values())
+        start = _common_start(*replies.values())
+        named = {key: "" for key in PROMPTS if key in located.row}  # With null too.
+        _refuse_other_prompts(named | fields, is_transcript=_OPENS_REPLY in start)
+        fields[prompt := "prompt"] = start
         replies = {key: text[len(start) :] for key, text in replies.items()}
     rows = [
         _side(located, Fields(fields | {key: reply}, "the row"), prompt, key, sees)
@@ -132,7 +138,7 @@ def _side(located: Located, fields: Fields, prompt: str | None, reply: str, sees
         return read_row(located, fields, [reply], sees=sees)
     asked = fields[prompt]
     history = read_messages(asked, prompt) if isinstance(asked, list) else []
-    is_repeated = bool(history) and messages[: len(history)] == history
+    is_repeated = history and [*map(_said, messages[: len(history)])] == [*map(_said, history)]
     if not (has_question and (is_repeated or not history or history[-1]["role"] == "user")):
         return read_row(located, fields, [prompt, reply], sees=sees)
     # The whole conversation. A prompt that is not in it is named as ignored.
@@ -152,6 +158,17 @@ def _common_start(chosen: str, rejected: str) -> str:
     return re.sub(r"^\w* *", "", start[::-1])[::-1] or start
 
 
+def _refuse_other_prompts(fields: Mapping[str, Any], *, is_transcript: bool) -> None:
+    """Two replies to a prompt that was not found may well start alike."""
+    for key, value in fields.items():
+        may_ask = isinstance(value, str) and not is_transcript
+        if may_ask or (key == "context" and not is_blank(value)):
+            raise ValueError(
+                f"the row has no prompt with a value, and has {key}; give it a prompt or, if "
+                f"chosen and rejected are two whole texts, remove {key}"
+            )
+
+
 def _shared(chosen: Row, rejected: Row) -> int:
     """How many messages make the prompt. The chosen row's last reply never does."""
     pairs = zip(without_last_reply(chosen.messages), rejected.messages, strict=False)
@@ -161,8 +178,8 @@ def _shared(chosen: Row, rejected: Row) -> int:
     )
 
 
-def _said(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "weight"}
+def _said(message: Message) -> list[Any]:
+    return [message.get(key) for key in ("role", "content", "tool_calls", *REASONING)]
 
 
 def _note_faults(chosen: Row, rejected: Row) -> None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -18,6 +20,7 @@ from brojax.data._rows import (
     PROMPTS,
     fields_of,
     read_row,
+    refuse_messages_as_text,
     unwrapped,
     without_last_reply,
 )
@@ -35,7 +38,15 @@ class Prompt:
     row: dict[str, Any]  # With all its fields.
     place: str
     ids: np.ndarray
+    digest: bytes  # Of the row and its arrays.
     _encode: Callable[[], dict[str, np.ndarray]]
+
+    @property
+    def other_fields(self) -> list[str]:
+        """Those that the model does not see."""
+        fields = Fields(self.row, "the row")
+        seen = (fields.key(*PROMPTS), "input", *_OF_A_PROMPT)
+        return [name for name in fields if name not in seen and fields.holds(name)]
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -45,9 +56,16 @@ class Prompt:
 
 
 def read_prompts(
-    source: Source | Iterable[Any], processor: TextProcessor, *, chat: bool = True
+    source: Source | Iterable[Any],
+    processor: TextProcessor,
+    *,
+    chat: bool = True,
+    system: str | None = None,
 ) -> list[Prompt]:
-    """Each is what `load_dataset` would put before the row's reply. All are checked now."""
+    """Each is what `load_dataset` would put before the row's reply. All are checked now.
+
+    `system` is for the rows that have no system message.
+    """
     is_whole = isinstance(source, str | os.PathLike | Mapping) or hasattr(source, "columns")
     if not is_whole:
         items = map(_as_row, source)  # type: ignore[arg-type]
@@ -57,9 +75,13 @@ def read_prompts(
         if isinstance(located.row, str):
             located = located._replace(row={"prompt": located.row})
         with naming(located.place):
-            encode = _encoding(located, processor, template, chat)
-            (ids,) = encode()["input_ids"]
-        prompts.append(Prompt(as_lists(located.row), located.place, ids.astype(np.int32), encode))
+            encode = _encoding(located, processor, template, chat, system)
+            arrays, row = encode(), as_lists(located.row)
+        digest = hashlib.sha256(json.dumps(row, skipkeys=True, default=lambda _: None).encode())
+        for array in arrays.values():
+            digest.update(np.ascontiguousarray(array))
+        ids = arrays["input_ids"][0].astype(np.int32)
+        prompts.append(Prompt(row, located.place, ids, digest.digest(), encode))
     if not prompts:
         raise ValueError("there are no prompts: the data is empty")
     return prompts
@@ -74,15 +96,20 @@ def _as_row(item: Any) -> Any:
 
 
 def _encoding(
-    located: Located, processor: TextProcessor, template: Template, chat: bool
+    located: Located, processor: TextProcessor, template: Template, chat: bool, system: str | None
 ) -> Callable[[], dict[str, np.ndarray]]:
     given = fields_of(located)
     if (key := given.key(*PROMPTS)) is None:
         found = ", ".join(given) or "no field with a value"
         raise ValueError(f"the row has {found}; it needs prompt, question, instruction or messages")
     own = {name: given[name] for name in (key, "input", *_OF_A_PROMPT) if name in given}
+    if system is not None and not given.holds("system", "system_prompt"):
+        own["system"] = system
+    refuse_messages_as_text(given, key)
     if key in MESSAGES or isinstance(own[key], list):
-        own[key] = without_last_reply(read_messages(own[key] or [], key))
+        own[key] = without_last_reply(listed := read_messages(own[key] or [], key))
+        if key not in MESSAGES and own[key] != listed:
+            raise ValueError(f"{key} ends in the start of a reply, which cannot be carried on")
     sees = processor._image_token_id is not None
     row = read_row(located, Fields(own | {"reply": ""}, "the row"), [key, "reply"], sees=sees)
     *messages, _ = row.messages

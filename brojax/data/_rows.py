@@ -1,6 +1,7 @@
 """Turns each form of training row into a plain text or a conversation."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -36,6 +37,7 @@ _NEEDS = "text, messages, conversations, prompt and completion, or instruction a
 PROMPTS = (*MESSAGES, "prompt", "instruction", "query", "question", "input")
 CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
 REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1\s*:""")
 
 
 @dataclasses.dataclass
@@ -130,6 +132,16 @@ def read_row(located: Located, fields: Fields, form: list[str], *, sees: bool) -
             row.prompt = "\n\n".join(prompt) + "\n\n" * (form[0] != "prompt")
     row.ignored = [*located.beside, *fields.rest()]
     return row
+
+
+def refuse_messages_as_text(fields: Fields, *keys: str | None) -> None:
+    """A CSV file turns lists into text. Where all of `keys` look so, either may be meant."""
+    values = [fields.get(key or "") for key in keys]
+    if keys[0] not in MESSAGES and all(isinstance(v, str) and _AS_TEXT.match(v) for v in values):
+        raise ValueError(
+            f"{keys[0]} is a list of messages inside quotes; save it as a list or, if that text "
+            "is meant, as the content of a message"
+        )
 
 
 def without_last_reply(messages: list[Message]) -> list[Message]:

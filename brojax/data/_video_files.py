@@ -1,5 +1,6 @@
 """Decodes video files with PyAV, a frame at a time, as a player shows them."""
 
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -7,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from jaxtyping import Int
 from PIL import Image
 
 _SLACK = 0.5  # The seconds by which a whole file may fall short of the length that it states.
@@ -16,6 +19,8 @@ class Extent(NamedTuple):
     frames: int
     fps: float
     size: tuple[int, int]  # The width and height, upright.
+    # Where the rate varies: which frame is on the screen at each tick of `fps`, the mean rate.
+    shown: Int[np.ndarray, " frames"] | None = None
 
 
 def extent_of(file: Path) -> Extent:
@@ -28,35 +33,50 @@ def extent_of(file: Path) -> Extent:
 
 def frames_at(file: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
     """`indices` rise."""
+    shown = extent_of(file).shown
+    repeats = collections.Counter(indices if shown is None else shown[list(indices)])
     with _opened(file) as (container, stream):
         frames = enumerate(container.decode(stream))
-        for index in indices:
+        for index, count in repeats.items():
             if (frame := next((f for number, f in frames if number == index), None)) is None:
                 raise ValueError(f"{file} has become shorter since it was first read")
-            yield _upright(frame)
+            yield from [_upright(frame)] * count
 
 
 @functools.lru_cache(maxsize=2**16)  # Many rows may ask about one video.
 def _extent(file: Path, *_version: int) -> Extent:
     with _opened(file) as (container, stream):
-        count, size, times, reach = 0, (0, 0), list[float](), 0.0
+        size, times, held, reach = (0, 0), list[float](), 0.0, 0.0
         for packet in container.demux():  # The sound too, which may last longer.
             if (start := packet.dts if packet.pts is None else packet.pts) is not None:
                 reach = max(reach, float((start + (packet.duration or 0)) * packet.time_base))
             for frame in packet.decode() if packet.stream is stream else ():
                 if frame.is_corrupt:
-                    raise ValueError(f"{file} is a damaged video, at frame {count}")
-                count, size = count + 1, size if count else _upright(frame).size
-                times[1:] = [frame.time or 0.0]  # Of the first frame and the last.
-        stated, rate = (container.duration or 0) / 1e6, stream.average_rate
-    if not count:
+                    raise ValueError(f"{file} is a damaged video, at frame {len(times)}")
+                size = size if times else _upright(frame).size
+                times.append(frame.time or 0.0)
+                held = float((frame.duration or 0) * stream.time_base)
+        stated, rate = (container.duration or 0) / 1e6, float(stream.average_rate or 0)
+    if not times:
         raise ValueError(f"{file} is a video with no frame")
-    fps = float(rate or (count - 1) / (times[-1] - times[0] or 1) or 1)
+    fps, shown = _pace(np.subtract(times, times[0]), held, rate)
     if reach + 1 / fps + _SLACK < stated:
         raise ValueError(
             f"{file} is an incomplete video: it ends after {reach:.1f} of {stated:.1f} seconds"
         )
-    return Extent(count, fps, size)
+    return Extent(len(times), fps, size, shown)
+
+
+def _pace(times: np.ndarray, held: float, rate: float) -> tuple[float, np.ndarray | None]:
+    """`fps` and `shown`, from the frames' times, the last one's length and the stated rate."""
+    gaps, ticks = np.diff(times), np.arange(len(times))
+    if not (len(gaps) and gaps.min() >= 0 and gaps.any()):  # A bare stream has no usable times.
+        return rate or 1.0, None
+    usual = np.median(gaps[gaps > 0])
+    if rate and np.abs([*times - ticks / rate, held - 1 / rate if held else 0]).max() < usual:
+        return rate, None
+    fps = len(times) / (times[-1] + (held or usual))
+    return float(fps), np.searchsorted(times, ticks / fps + usual / 2, "right").astype(np.int32) - 1
 
 
 @contextlib.contextmanager

@@ -35,7 +35,9 @@ class Video:
     def __post_init__(self) -> None:
         is_rate = isinstance(self.fps, numbers.Real) and 0 < self.fps < math.inf
         if not (is_rate or self.fps is None):
-            raise ValueError(f"the video's fps is {described(self.fps)}; it needs to be above 0")
+            raise ValueError(
+                f"the video's fps is {described(self.fps)}; it needs to be a number above 0"
+            )
         if not (self.source is None or self.is_file or _has_frames(self.source)):
             raise ValueError(
                 f"a video is {described(self.source)}; it needs to be a file's path, a list of "

@@ -16,14 +16,16 @@ class Watch:
     They are tried on batches whose loss was once finite.
     """
 
-    def __init__(self, learner: Learner, records: list[Record], first: Sequence[Any]) -> None:
+    def __init__(
+        self, learner: Learner, records: list[Record], first: Callable[[], Sequence[Any]]
+    ) -> None:
         self._learner, self._records = learner, records
         resumed = any(record["step"] == 1 and "skipped" not in record for record in records)
-        self._sound_batches = first if resumed else ()
+        self._sound_batches = first if resumed else None
 
     def see(self, record: Record, batches: Sequence[Any]) -> None:
         if "skipped" not in record:
-            self._sound_batches = batches
+            self._sound_batches = lambda: batches
         limit = _MOST_NON_FINITE_STEPS
         if sum(r.get("skipped") == NOT_FINITE for r in self._records[-limit:]) == limit:
             raise FloatingPointError(
@@ -32,7 +34,7 @@ class Watch:
             )
 
     def has_diverged(self) -> bool:
-        return bool(self._sound_batches) and not self._learner.is_sound(self._sound_batches)
+        return self._sound_batches is not None and not self._learner.is_sound(self._sound_batches())
 
 
 def require_learning(records: list[Record], retry: Callable[[int], Record]) -> None:
@@ -58,8 +60,8 @@ def require_learning(records: list[Record], retry: Callable[[int], Record]) -> N
 
 
 def _has_gradient(record: Record) -> bool:
-    """Or needs none, since its loss is 0."""
-    return "skipped" not in record and (record.get("grad_norm") != 0 or record.get("loss") == 0)
+    """Or needs none, since its loss is so near 0 that the gradient's square underflows."""
+    return "skipped" not in record and (record["grad_norm"] != 0 or abs(record["loss"]) < 1e-12)
 
 
 def diverged(step: int, saved: int) -> FloatingPointError:

@@ -16,6 +16,7 @@ from jaxtyping import Array
 from brojax.checkpoint._folder import Source
 from brojax.data._processor import TextProcessor
 from brojax.data._questions import read_prompts
+from brojax.generation._prompts import check_room
 from brojax.models._language_model import LanguageModel
 from brojax.ops._checks import Checks
 from brojax.ops._losses import IGNORED
@@ -74,6 +75,7 @@ def grpo(
         raise NotImplementedError("grpo runs on the devices of one host")
     if own := options.keys() & {"data", "eval_data", "loss_fn", "accumulate"}:
         raise TypeError(f"grpo sets {min(own)} itself")
+    check.require(callable(reward), "reward", f"is a {type(reward).__name__}", "to be one function")
     check.positive("max_new_tokens", max_new_tokens)
     check.positive("prompts_per_step", prompts_per_step)
     check.at_least("samples", samples, 2)
@@ -85,11 +87,7 @@ def grpo(
     read = functools.partial(read_prompts, processor=processor, chat=chat)
     trained, held_out = read(prompts), [] if eval_prompts is None else read(eval_prompts)
     longest = max(trained + held_out, key=lambda prompt: len(prompt.ids))
-    length, context = len(longest.ids), model.config.context_length
-    needs = f"to be at most {context - length}, as {longest.place} takes {length} tokens"
-    check.require(
-        length + max_new_tokens <= context, "max_new_tokens", f"is {max_new_tokens}", needs
-    )
+    check_room(model, length := len(longest.ids), max_new_tokens, f"grpo: {longest.place}")
 
     replies = prompts_per_step * samples
     generation = {"max_new_tokens": max_new_tokens, "temperature": temperature}

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import weakref
 from typing import Any
 
@@ -52,6 +53,7 @@ def identify(learner: Learner, data: str, date: str | None, accumulate: int) -> 
         "samples": samples(weights),
         "reference": reference
         and samples({n: held[reference.names[n]] for n in reference.weights}),
+        "beta": reference and _beta(learner.loss_fn),
     }
 
 
@@ -70,6 +72,10 @@ def difference(began: Identity, now: Identity, model: Any) -> str | None:
     if what:
         return what
     then, reference = (side.get("reference") or {} for side in (began, now))
+    if bool(then) != bool(reference):
+        return "a reference model, as for DPO" if then else "no reference model, which DPO has"
+    if began.get("beta") != now["beta"]:
+        return f"beta at {began.get('beta')}, and now it is {now['beta']}"
     if name := _other_values(then, reference) or min(reference.keys() - then.keys(), default=None):
         return f"another reference model: {name} differs"
     if began["accumulate"] != now["accumulate"]:
@@ -93,6 +99,12 @@ def other_model(began: Identity, now: Identity, moved: set[str]) -> str | None:
         {n: x for n, x in began["samples"].items() if n not in moved}, now["samples"]
     )
     return name and f"another model: {name} had other values"
+
+
+def _beta(loss_fn: Any) -> float | None:
+    """The weight of the reference, which sets the scale of the losses that a run compares."""
+    beta = inspect.signature(loss_fn).parameters.get("beta")
+    return float(beta.default) if beta and isinstance(beta.default, int | float) else None
 
 
 def _other_values(began: Named, now: Named) -> str | None:

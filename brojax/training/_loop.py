@@ -168,6 +168,7 @@ def train(
         writers: list[Callable[[Record], None]] = [run.record] if run else []
         if run:
             identity = identify(learner, batches.fingerprint(), date_of(data), accumulate)
+            identity["ranked_on"] = getattr(eval_data, "_fingerprint", None) if ranks else None
             records = run.begin(
                 learner, identity, steps=steps, accept_new_data=accept_new_data, note=display.note
             )
@@ -205,7 +206,7 @@ def train(
             publish({"step": 0}, together)
         stop = stack.enter_context(deferred_stops())
         stream = batches.starting_at(done * accumulate)
-        watch = Watch(learner, records, [batches.first] * accumulate)
+        watch = Watch(learner, records, lambda: [batches.first] * accumulate)
         if done == steps and watch.has_diverged():
             raise diverged(done, done)
         ended = ranking.is_out_of_patience(records)

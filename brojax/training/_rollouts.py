@@ -95,11 +95,9 @@ class Rollouts(OnPolicy):
     ) -> None:
         self._sampler, self._prompts, self._shape, self._seed = sampler, prompts, shape, seed
         self._of_step = functools.lru_cache(maxsize=1)(self._drawn)
-        settings = shape, seed, sampler.shape[0], sampler.generation["max_new_tokens"]
-        digest = hashlib.sha256(str(settings).encode())
-        for prompt in prompts:
-            digest.update(prompt.ids.tobytes())
-        self._fingerprint = digest.hexdigest()
+        settings = *shape, seed, *sampler.shape, sampler.generation["temperature"]
+        content = np.array(settings, "<f8").tobytes() + b"".join(p.digest for p in prompts)
+        self._fingerprint = hashlib.sha256(content).hexdigest()
 
     @property
     def batches_per_step(self) -> int:

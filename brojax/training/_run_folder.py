@@ -68,7 +68,8 @@ class RunFolder:
             restore_all(learner, self.path, Found(self.step, self._began))
             if self._began["data"] != identity["data"]:
                 note(f"the data has changed; from step {self.step + 1} it is read as it is now")
-            described |= self._began | {name: identity[name] for name in ("data", "date")}
+            of_the_data = {name: identity[name] for name in ("data", "date", "ranked_on")}
+            described |= self._began | of_the_data
         remember(learner.model, described)
         with together():
             lines = read_metrics(self.path / METRICS, self.step)
@@ -128,6 +129,11 @@ class RunFolder:
             raise ValueError(
                 f"{refusal} {causes} To carry on from step {self.step} with the data as it is "
                 "now, add --accept-new-data (in Python, accept_new_data=True)"
+            )
+        if len({self._began.get("ranked_on"), now["ranked_on"]} - {None}) > 1 and not new_data:
+            raise ValueError(
+                f"{refusal} other held-out data, by which it ranks its steps. To compare them "
+                "regardless, add --accept-new-data (in Python, accept_new_data=True)"
             )
         if self.step > steps:
             raise ValueError(

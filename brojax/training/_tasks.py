@@ -75,7 +75,9 @@ class TextTask:
         self.dataset = read(recipe.data, recipe.dpo)
         self.recipe = dataclasses.replace(recipe, dpo=self.dataset._has_pairs)
         if not self.recipe.dpo:
-            recipe.refuse(["beta"], "is for DPO, which needs rows with chosen and rejected")
+            recipe.refuse(
+                ["beta"], "is for DPO, which needs --dpo, and rows with chosen and rejected"
+            )
         self.apart = read(recipe.eval_data, self.recipe.dpo) if recipe.eval_data else None
         self.batches: int | None = len(self.dataset)
 

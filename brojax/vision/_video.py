@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from brojax._disk import local_path
-from brojax.data._images import image_size
+from brojax.data._images import image_size, is_animation
 from brojax.data._media_parts import local, name_of
 from brojax.data._video_files import Extent, extent_of
 from brojax.data._videos import Clip, Part, Video
@@ -31,6 +31,11 @@ def clip_of(video: Video, settings: Settings, config: VisionConfig) -> Clip:
         indices = sampled(extent, video.fps, settings, config)
     else:
         source = [local(frame) for frame in video.source]
+        if moving := next(filter(is_animation, source), None):
+            raise ValueError(
+                f"{name_of(moving)} is an animation, in a list of frames; give it as the `video` "
+                "of a part of a message"
+            )
         if len(sizes := sorted(set(map(image_size, source)))) > 1:
             raise ValueError(f"a video has frames of different sizes: {sizes[0]} and {sizes[1]}")
         extent = Extent(len(source), video.fps or _USUAL_FPS, sizes[0])

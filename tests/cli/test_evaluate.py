@@ -96,6 +96,16 @@ def test_the_figures_of_pairs(inputs, figures, tmp_path):
     assert figures(merged, file) == pytest.approx(likelier)
 
 
+def test_the_reference_lacks_the_whole_weights_of_an_adapter_too(inputs, figures, tmp_path):
+    model = brojax.load(folder := inputs[0])
+    brojax.add_lora(model, rank=2, rngs=nnx.Rngs(0))
+    model.model.norm.scale[...] *= 2
+    brojax.save_lora(model, tmp_path / "adapter")
+    asked = folder, written(tmp_path / "pairs.jsonl", PAIRS), "--adapter", tmp_path / "adapter"
+    assert (expected := figures(*asked, "--reference", folder))["margin"] != 0
+    assert figures(*asked) == expected
+
+
 def test_mistakes_are_named(inputs, tmp_path):
     folder, rows = inputs
     pairs = written(tmp_path / "pairs.jsonl", PAIRS)

@@ -137,7 +137,7 @@ def test_the_thinking_switch(copy, printed):
     [
         ([], "either PROMPT or --prompts"),
         (["Q", "--prompts", "a.jsonl"], "either PROMPT or --prompts"),
-        (["--prompts", "a.jsonl", "--system", "S"], "system message in each row"),
+        (["--prompts", "a.jsonl", "--image", "a.png"], "images in each row"),
         (["Q", "--samples", 2], "--samples needs a --temperature"),
         (["Q", "--stop", ""], "--stop needs a text"),
         (["Q", "--repetition-penalty", 0], "repetition_penalty is 0"),

@@ -145,6 +145,14 @@ def test_two_whole_texts_part_at_a_reply_or_a_word(load, start, chosen, rejected
     assert pairs(data) == [tuple(f"<s>{start}[{end}<|endoftext|>]" for end in (chosen, rejected))]
 
 
+def test_the_ids_of_messages_do_not_part_two_conversations(load):
+    row = {
+        side: [message | {"id": side} for message in chat("P", "R", "Q", text)]
+        for side, text in AB.items()
+    }
+    assert pairs(load([row])) == [(f"{EARLIER}{ASKED}[A$]", f"{EARLIER}{ASKED}[B$]")]
+
+
 def test_numbers_tools_and_the_templates_variables(load):
     call = {"name": "f", "arguments": {"x": 1}}
     row = {"prompt": "Q", "chosen": [reply("", tool_calls=[call])], "rejected": 4}
@@ -217,7 +225,12 @@ def test_a_side_with_several_replies_has_to_be_one_document(load):
         ({"prompt": "Q", "completion": "A"}, {}, "is an ordinary one, and the first row is a pair"),
         ({"prompt": "Q", "completion": "A"}, {"preferences": True}, "needs chosen and rejected"),
         ({"prompt": "Q", "rejected": "B"}, {}, "has rejected, and needs chosen"),
-        ({"prompt": "Q", "chosen": "A", "rejected": None}, {}, "has chosen, and needs rejected"),
+        ({"prompt": "Q", "chosen": "A", "rejected": None}, {}, "rejected is missing, null"),
+        ({"problem": "Q", "chosen": "Paris", "rejected": "Pau"}, {}, "no prompt.*has problem"),
+        ({"prompt": None, "chosen": "Is A", "rejected": "Is B"}, {}, "no prompt with a value"),
+        ({"context": "Q", "chosen": f"{HH} A", "rejected": f"{HH} B"}, {}, "has context"),
+        ({"prompt": json.dumps(chat("Q"))} | AB, {}, "prompt is a list of messages inside quotes"),
+        ({"prompt": "Q"} | {k: str(v) for k, v in WHOLE.items()}, {}, "chosen is a list of mess"),
         ({"task": "Q"} | AB, {}, "has no prompt"),
         (LISTS, {}, "has no prompt"),
     ],
@@ -275,6 +288,9 @@ def test_a_prompt_holds_the_question_and_nothing_else(processor, write):
     assert prompts[3].place.endswith("rows.jsonl, line 4")
     longer = [{"data": [{"system": "S", "messages": chat("P", "R", "Q", "A")}]}]
     assert asked(processor, longer) == [SYSTEM + EARLIER + ASKED]
+    assert prompts[3].other_fields == ["answer"]
+    systems = asked(processor, ["Q", {"prompt": "Q", "system": "T"}], system="S")
+    assert systems == [SYSTEM + ASKED, SYSTEM.replace("S", "T") + ASKED]
     plain = ["Q", {"instruction": "Q", "input": "I"}]
     assert asked(processor, plain, chat=False) == ["<s>Q", "<s>Q\n\nI\n\n"]
 
@@ -288,7 +304,13 @@ def test_each_line_of_a_text_file_is_a_prompt(processor, tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [({"answer": "A"}, "has answer; it needs prompt"), (" ", "no question"), (4, "the row is 4")],
+    [
+        ({"answer": "A"}, "has answer; it needs prompt"),
+        (" ", "no question"),
+        (4, "the row is 4"),
+        ({"prompt": chat("Q", "It is")}, "ends in the start of a reply"),
+        ({"prompt": json.dumps(chat("Q"))}, "inside quotes"),
+    ],
 )
 def test_a_bad_prompt_is_named(processor, write, row, message):
     with pytest.raises(ValueError, match=rf"rows\.jsonl, line 2: .*{message}"):

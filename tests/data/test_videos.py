@@ -75,6 +75,19 @@ def test_qwen3_samples_to_the_last_frame_and_writes_the_files_times(loaded, file
     assert text == f"<0.3 seconds>{run}<1.4 seconds>{run}<2.6 seconds>{run}"
 
 
+@pytest.mark.parametrize(("name", "codec"), [("a.mov", "png"), ("a.mkv", "libx264")])
+def test_a_varying_rate_is_sampled_by_the_time(processor, tmp_path, name, codec):
+    """Two seconds at ten frames a second, and then one frame for each second."""
+    ticks = [*range(20), *range(20, 100, 10), 98, 99]
+    greys = [Image.new("RGB", (16, 16), (8 * number,) * 3) for number in range(30)]
+    file = write_video(tmp_path / name, greys, codec=codec, ticks=ticks)
+    actual = processor(messages=asking(video(file, fps=1.05)))
+    expected = processor(MARKER, videos=[greys[n] for n in (0, 10, *range(20, 28))])
+    assert actual["second_per_grid_ts"] == pytest.approx([2], 0.02)
+    difference = actual["pixel_values_videos"] - expected["pixel_values_videos"]
+    assert abs(difference).max() < 4 / 255 / 0.2
+
+
 def test_videos_fill_the_places(processor, files):
     file = files / "clip.mov"
     expected = processor(messages=asking(video(file, fps=1), video(FRAMES[:2])))
@@ -171,6 +184,7 @@ def broken(files):
     (files / "empty.mp4").touch()
     (files / "notes.txt").write_text("A cat.\n" * 200)
     (files / "cut.png").write_bytes((files / "0.png").read_bytes()[:80])
+    FRAMES[0].save(files / "moving.webp", save_all=True, append_images=FRAMES[1:3])
     with wave.open(str(files / "sound.wav"), "w") as sound:
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
         sound.writeframes(bytes(1600))
@@ -197,6 +211,7 @@ def broken(files):
         ({"video": "notes.txt"}, "notes.txt holds no video"),
         ({"video": ["0.png", "cut.png"]}, "cut.png is a damaged or incomplete image"),
         ({"video": "https://example.invalid/a.mp4"}, "is an address"),
+        ({"videos": ["moving.webp"]}, "moving.webp is an animation, in a list of frames"),
         ({"videos": [[]]}, "it needs to be a file's path, a list of images"),
         ({"prompt": "<video><video>", "video": "clip.mov"}, "lists 1 videos, and has places for 2"),
         ({"prompt": "<video>?"}, "the mark <video>, and the row has no video"),

@@ -35,6 +35,7 @@ CALLS = {
     "int8_linear": lambda x: ops.int8_linear(x, W[0, 0].astype(np.int8), W[0, 0, 0]),
     "conv_transpose2d": lambda x: ops.conv_transpose2d(x, W, stride=2),
     "max_pool2d": lambda x: ops.max_pool2d(x, kernel=2),
+    "decode_attention": lambda x: ops.decode_attention(x[:, :1], x, x, 2),
     "mse_loss": lambda x: ops.mse_loss(x, 0 * x),
 }
 

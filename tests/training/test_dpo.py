@@ -69,9 +69,18 @@ def test_packed_pairs_have_the_loss_of_their_documents_alone():
         brojax.dpo_loss(model, batch, reference)
 
 
+def test_a_margin_so_wide_that_the_gradient_underflows_is_no_divergence(inputs, tmp_path):
+    rows = write_rows(tmp_path / "long.jsonl", [row | {"rejected": "no" * 20} for row in PAIRS])
+    out = tmp_path / "out"
+    assert finetune(inputs[0], rows, out, "--seq-len 128 --steps 30 --beta 0.3") is None
+    last = records(out)[-1]
+    assert last["grad_norm"] == 0 < last["loss"]
+
+
 def test_the_command_learns_preferences_in_full_and_resumes_exactly(inputs, tmp_path, monkeypatch):
     held_out = [row | {"prompt": f"{n}!"} for n, row in enumerate(PAIRS[:3])]
     options = f"--seq-len 128 --eval-data {write_rows(tmp_path / 'held.jsonl', held_out)}"
+    options += " --patience 9 --save-every 5"
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     assert finetune(*inputs, whole, options) is None
     before, first, *_, last = records(whole)
@@ -86,6 +95,12 @@ def test_the_command_learns_preferences_in_full_and_resumes_exactly(inputs, tmp_
     with monkeypatch.context() as patch:
         patch.setattr(brojax, "train", functools.partial(brojax.train, callback=interrupt))
         assert "cut short" in finetune(*inputs, cut, options)
+    for other, cause in {
+        "--beta 0.2": "beta at 0.1, and now it is 0.2",
+        "--no-dpo": "a reference model",
+        f"--eval-data {inputs[1]}": "other held-out data",
+    }.items():
+        assert f"began with {cause}" in finetune(*inputs, cut, f"{options} --resume {other}")
     assert finetune(*inputs, cut, f"{options} --resume") is None
     assert written(cut) == written(whole)
     assert_same_bits(arrays(brojax.load(cut)), arrays(brojax.load(whole)))

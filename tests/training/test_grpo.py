@@ -102,9 +102,15 @@ def test_it_learns_compiles_once_and_resumes_exactly(folder, tmp_path):
     with pytest.raises(ValueError, match=r"a reply to row \d got the reward nan"):
         run(folder, adapted(), 20, fails_at_last, out=tmp_path / "cut", **options)
     assert {path.name for path in (tmp_path / "cut/checkpoints").iterdir()} == {"5", "6"}
-    with pytest.raises(ValueError, match="began with other data"):
-        run(folder, adapted(), 20, out=tmp_path / "cut", resume=True, seed=1, **options)
-    again = run(folder, model := adapted(), 20, out=tmp_path / "cut", resume=True, **options)
+    options |= {"out": tmp_path / "cut", "resume": True}
+    for other in {"seed": 1}, {"temperature": 0.5}, {"prompts": [p | {"n": 1} for p in PROMPTS]}:
+        with pytest.raises(ValueError, match="began with other data"):
+            run(folder, adapted(), 20, **options, **other)
+    calls = []
+    again = run(
+        folder, model := adapted(), 20, lambda *a: calls.append(a) or letters(*a), **options
+    )
+    assert len(calls) == 14 + 3  # The steps and the evaluations that were left.
     assert untimed(again) == untimed(records)
     assert_same_bits(arrays(model), arrays(whole))
 
@@ -129,7 +135,8 @@ def test_prompts_with_images_on_a_mesh_whose_replies_hold_the_image_token(tmp_pa
     [
         ({"samples": 1}, "samples is 1"),
         ({"temperature": 0}, "temperature is 0; it needs to be above 0"),
-        ({"max_new_tokens": 500}, "needs to be at most 472, as row 4 takes 40 tokens"),
+        ({"max_new_tokens": 500}, "row 4: a prompt of 40 tokens and 500 new ones exceed"),
+        ({"reward": [letters]}, "reward is a list; it needs to be one function"),
         ({"reward": lambda *_: 1.0}, "reward returned 1.0; it needs to return a list of 8"),
         ({"reward": lambda *_: [None] * 8}, "it needs to return a list of 8 numbers"),
     ],

@@ -91,7 +91,7 @@ def forward(
     lse = jnp.zeros((batch, heads, queries), jnp.float32)
     out = jnp.zeros((batch, queries, heads, size), q.dtype)
     order = None
-    if queries == 1 and 1 < walk.shape.batch < batch:  # Decode rows of like lengths together.
+    if queries == 1 and walk.shape.batch not in (1, batch):  # Rows of like lengths share a tile.
         order = jnp.argsort(visibility.last[:, 0]).astype(jnp.int32).reshape(-1, walk.shape.batch)
     results = Attended(out, lse, None if scoring.bias is None else lse)
     return walk.over_queries(complete, results, order)

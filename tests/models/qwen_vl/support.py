@@ -154,8 +154,8 @@ def asking(*parts):
     return [{"role": "user", "content": [as_part(part) for part in parts]}]
 
 
-def write_video(file, frames, fps=10, codec="png", rotation=0, **options):
-    """The default codec loses nothing, and needs a .mov file."""
+def write_video(file, frames, fps=10, codec="png", rotation=0, ticks=None, **options):
+    """The default codec loses nothing, and needs a .mov file. `ticks` are the times, in frames."""
     import av
 
     with av.open(str(file), "w", options=options) as container:
@@ -165,6 +165,9 @@ def write_video(file, frames, fps=10, codec="png", rotation=0, **options):
         encoder.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
-        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+        frames = list(map(av.VideoFrame.from_image, frames))
+        for frame, tick in zip(frames, ticks or range(len(frames)), strict=True):
+            frame.pts = tick
+        for frame in [*frames, None]:
             container.mux(stream.encode(frame))
     return file

@@ -5,6 +5,7 @@ import pytest
 from jax import lax
 
 from brojax import ops
+from tests.cards import on_one_cpu
 from tests.ops.attention import cases, reference
 from tests.ops.attention.cases import both_ways, normals
 from tests.support import assert_close
@@ -61,10 +62,11 @@ def test_unfilled_slots_may_hold_any_finite_values():
 
 
 def test_many_rows_of_unequal_lengths_keep_their_places():
-    """A CPU takes them in the order of their lengths, a few at a time."""
+    """One CPU device takes them in the order of their lengths, a few at a time."""
     case = cases.decode(np.random.default_rng(0).integers(1, 300, 12), 1, 300, size=8, window=200)
-    inputs = case.inputs()
-    assert_close(jax.jit(both_ways(case.function()))(*inputs), case.expected(*inputs))
+    with on_one_cpu():
+        actual = jax.jit(both_ways(case.function()))(*case.inputs())
+    assert_close(actual, case.expected(*case.inputs()))
 
 
 def test_traced_lengths_beyond_the_cache_see_all_of_it():
