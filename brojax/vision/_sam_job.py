@@ -104,7 +104,7 @@ class SamTask:
 
     def arguments(self, model: Sam) -> dict[str, Any]:
         recipe = self.recipe
-        options = recipe.batching | {"eval_folder": recipe.eval_data}
+        options: dict[str, Any] = recipe.batching | {"eval_folder": recipe.eval_data}
         return sam_job(model, recipe.data, freeze_vision=recipe.freeze_vision, **options)
 
 

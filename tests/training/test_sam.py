@@ -75,6 +75,16 @@ def test_held_out_images_count_once_and_never_train(folder):
     assert sorted([*held_counts, *set(trained_counts)]) == [0, 0, 1, 2, 3]
 
 
+def test_another_folder_is_held_out_whole(folder, tmp_path):
+    other = write_masks(tmp_path / "other")
+    for kind in "images", "masks":
+        min((other / kind).iterdir()).unlink()
+    job = sam_job(tiny_sam(), folder, batch_size=3, eval_folder=other)
+    (held,) = job["eval_data"]
+    assert sorted(held["object_mask"].sum(1)) == [0, 2, 3]
+    assert sorted(job["data"](0)["object_mask"].sum(1)) == [1, 2, 3]
+
+
 def test_targets_and_prompts_lie_on_the_fitted_image(folder):
     sam = tiny_sam()
     batch = sam_job(sam, folder, batch_size=30, objects_per_image=1)["data"](0)
