@@ -76,12 +76,10 @@ def test_held_out_images_count_once_and_never_train(folder):
 
 
 def test_another_folder_is_held_out_whole(folder, tmp_path):
-    other = write_masks(tmp_path / "other")
-    for kind in "images", "masks":
-        min((other / kind).iterdir()).unlink()
+    other = write_masks(tmp_path / "other", counts=(2, 2))
     job = sam_job(tiny_sam(), folder, batch_size=3, eval_folder=other)
     (held,) = job["eval_data"]
-    assert sorted(held["object_mask"].sum(1)) == [0, 2, 3]
+    assert sorted(held["object_mask"].sum(1)) == [0, 2, 2]
     assert sorted(job["data"](0)["object_mask"].sum(1)) == [1, 2, 3]
 
 
