@@ -72,7 +72,8 @@ def video_processors():
     spec = importlib.util.find_spec("transformers.models.qwen2_vl.video_processing_qwen2_vl")
     names = ("", ".transforms", ".transforms.v2", ".transforms.v2.functional")
     with mock.patch.dict(sys.modules, {f"torchvision{name}": mock.Mock() for name in names}):
-        spec.loader.exec_module(older := importlib.util.module_from_spec(spec))
+        older = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(older)
     return {"qwen2_5_vl": older.Qwen2VLVideoProcessor, "qwen3_vl": Qwen3VLVideoProcessor}
 
 
