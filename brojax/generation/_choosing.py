@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from brojax.data._stops import generation_settings
+from brojax.generation._noise import gumbel_row
 from brojax.models._language_model import LanguageModel
 from brojax.models._settings import Settings
+from brojax.ops import _cpu
 from brojax.ops._checks import Checks
 from brojax.ops._sampling import draw, keep_top_k
 
@@ -84,8 +84,8 @@ def choose(
     def categorical(scores: Float[Array, "B V"]) -> Int[Array, " B"]:
         if rows is None:
             return jax.random.categorical(jax.random.fold_in(key, steps), scores)
-        noise = jax.vmap(functools.partial(_gumbel_row, key, scores.shape[1]))(steps, rows)
-        return (noise + scores).argmax(1)
+        noise = jax.vmap(functools.partial(gumbel_row, key, scores.shape[1]))(steps, rows)
+        return _cpu.stored(noise + scores).argmax(1)
 
     cuts: dict[str, Any] = {"top_p": sampling.top_p, "min_p": sampling.min_p}
     scores = keep_top_k(scores, sampling.top_k)
@@ -93,32 +93,3 @@ def choose(
     log_probs = jnp.take_along_axis(jax.nn.log_softmax(logits), ids, 1)[:, 0]
     valid = (logits < jnp.inf).all(axis=1)  # False for NaN too. float16 can overflow.
     return Choice(ids, log_probs, valid)
-
-
-def require_draws_by_row(key: PRNGKeyArray) -> None:
-    if not _makes_rows_apart(key):
-        raise ValueError(
-            "generate: with fewer slots than rows, a row's draws need JAX's default generator: a "
-            "threefry2x32 key, with jax_threefry_partitionable on; use that, or raise slots"
-        )
-
-
-@jax.jit
-def _makes_rows_apart(key: PRNGKeyArray) -> Bool[Array, ""]:
-    """Whether `_gumbel_row` holds for this kind of key, under JAX's settings as they are now."""
-    one = jnp.int32(1)
-    whole = jax.random.gumbel(jax.random.fold_in(key, one), (2, 4), jnp.float32)
-    return jnp.allclose(_gumbel_row(key, 4, one, one), whole[1], atol=1e-4)
-
-
-def _gumbel_row(key: PRNGKeyArray, size: int, step: Array, row: Array) -> Float[Array, " V"]:
-    """One row of the noise that `jax.random.categorical` would make for all rows at this step.
-
-    So a row draws the same in any slot and at any time. JAX hashes each entry's flat index.
-    """
-    words = jax.random.key_data(jax.random.fold_in(key, step))
-    high, low = jnp.divmod(row.astype(jnp.uint32), np.uint32((2**32 - 1) // size))
-    operands = words[0], words[1], high, low * size + jnp.arange(size, dtype=jnp.uint32)
-    bits = jnp.bitwise_xor(*threefry2x32_p.bind(*jnp.broadcast_arrays(*operands)))
-    uniform = (bits >> 9).astype(jnp.float32) / 2**23
-    return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))

@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Int, PRNGKeyArray
 
 from brojax._target import target
-from brojax.generation._choosing import Sampling, require_draws_by_row
+from brojax.generation._choosing import Sampling
 from brojax.generation._decoder import Decoder, Rows
 from brojax.generation._loop import Loop, Request, Token
+from brojax.generation._noise import require_draws_by_row
 from brojax.generation._stopping import Stops
 from brojax.models._language_model import LanguageModel
 from brojax.ops._checks import Checks

@@ -61,7 +61,7 @@ def attention(
         key_mask: True keeps a key. It never zeroes a query's row.
         segment_ids: a query sees the keys whose id equals its own. Needs T = S.
         mask: True keeps a pair. It broadcasts to `[B, H, T, S]`, as `bias` does. Blocks that it
-            hides whole are skipped.
+            hides whole are skipped by the kernels and on a CPU.
         softcap: scores become `softcap·tanh(score/softcap)` before the bias is added.
         sinks: for each head, one more score in the softmax, whose value is zero.
         alibi_slopes: each head's scores fall by its slope for each position between query and key.
